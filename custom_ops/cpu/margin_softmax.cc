@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <vector>
 
 #include "cpu/dispatch.h"
 #include "cpu/memory.h"
@@ -11,6 +13,38 @@ namespace flowext {
 namespace {
 
 constexpr int64_t kMostBytesOfKeptLogits = int64_t{1} << 30;
+
+// The inputs with their rows in nearly ascending order, by one pass of a counting sort. Neighbours
+// share page-table entries, whose misses cost a step in a virtual machine a sixth of its time.
+class OrderedInputs : public HeadInputs {
+ public:
+  explicit OrderedInputs(const HeadInputs& given) : HeadInputs(given) {
+    if (!given.rows || classes == 0) return;
+    const int64_t largest = *std::max_element(given.rows, given.rows + classes);
+    int shift = 0;
+    while ((largest >> shift) > classes / 4) ++shift;
+    std::vector<int64_t> next((largest >> shift) + 2), places(classes);
+    for (int64_t j = 0; j < classes; ++j) ++next[(given.rows[j] >> shift) + 1];
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    order_.resize(classes);
+    rows_.resize(classes);
+    for (int64_t j = 0; j < classes; ++j) {
+      const int64_t place = places[j] = next[given.rows[j] >> shift]++;
+      order_[place] = j;
+      rows_[place] = given.rows[j];
+    }
+    targets_.assign(given.targets, given.targets + batch);
+    for (int64_t& target : targets_) target = target < 0 ? target : places[target];
+    rows = rows_.data();
+    targets = targets_.data();
+  }
+  OrderedInputs(const OrderedInputs&) = delete;
+
+  const int64_t* order() const { return order_.empty() ? nullptr : order_.data(); }
+
+ private:
+  std::vector<int64_t> order_, rows_, targets_;
+};
 
 // Cuts the classes into parts, and holds what both passes need to run them.
 //
@@ -34,7 +68,6 @@ class Schedule {
         centers_(seats * kTileClasses * tile_stride),
         logits_(seats * kTileClasses * logit_stride) {
     batch_panels_.Zero();
-    centers_.Zero();
     const T* x = static_cast<const T*>(in.embeddings);
     for (int64_t i = 0; i < in.batch; ++i) {
       T* column = batch_panels_.get() + i / panel * in.features * panel + i % panel;
@@ -44,8 +77,9 @@ class Schedule {
 
   HeadPart<T> Part(int64_t part, int seat) const {
     return {&in,
-            tiles * part / parts * kTileClasses,
-            std::min(in.classes, tiles * (part + 1) / parts * kTileClasses),
+            in.order(),
+            FirstClass(part),
+            FirstClass(part + 1),
             padded_batch,
             padded_features,
             tile_stride,
@@ -55,7 +89,7 @@ class Schedule {
             logits_.get() + seat * kTileClasses * logit_stride};
   }
 
-  const HeadInputs& in;
+  const OrderedInputs in;
   const SimdKernels& simd;
   const int64_t panel, padded_batch, padded_features, tile_stride, logit_stride, tiles;
   const int seats;
@@ -68,6 +102,14 @@ class Schedule {
   static int64_t Skewed(int64_t size) {
     constexpr int64_t kLine = 64 / sizeof(T);
     return (CeilDiv(size, kLine) | 1) * kLine;
+  }
+
+  // Where each thread takes several parts, they shrink, so that the threads finish together.
+  int64_t FirstClass(int64_t part) const {
+    const int64_t left = parts - part;
+    const int64_t tile = parts < 4 * seats ? tiles * part / parts
+                                           : tiles - tiles * left * left / (parts * parts);
+    return std::min(in.classes, tile * kTileClasses);
   }
 
   int64_t Work() const { return padded_batch * (padded_features + 16) * in.classes; }
@@ -111,7 +153,7 @@ void Backward(const HeadInputs& in, const HeadBackwardArgs& args, int threads) {
 
   Scratch<T> feature_panels(share), padded(2 * plan.padded_batch);
   const Scratch<T> shares(plan.parts * share);
-  const Scratch<T> d_centers(plan.seats * kTileClasses * plan.tile_stride);
+  const Scratch<T> logits_again(plan.seats * kTileClasses * plan.logit_stride);
   feature_panels.Zero();
   for (int64_t i = 0; i < in.batch; ++i) {
     for_each_piece(i, [&](int64_t packed, int64_t plain, int64_t length) {
@@ -128,7 +170,8 @@ void Backward(const HeadInputs& in, const HeadBackwardArgs& args, int threads) {
   ParallelFor(plan.parts, plan.seats, [&](int64_t part, int seat) {
     HeadKernelsFor<T>(plan.simd).backward(
         {plan.Part(part, seat), &args, feature_panels.get(), others, d_others,
-         d_centers.get() + seat * kTileClasses * plan.tile_stride, shares.get() + part * share});
+         logits_again.get() + seat * kTileClasses * plan.logit_stride,
+         shares.get() + part * share});
   });
 
   const int64_t bytes_per_example = plan.parts * plan.padded_features * sizeof(T);

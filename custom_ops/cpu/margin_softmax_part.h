@@ -16,11 +16,12 @@ constexpr double kNoLogit = -1e30;
 template <typename T>
 struct HeadPart {
   const HeadInputs* inputs;
-  int64_t begin, end;  // Classes.
+  const int64_t* order;  // Where each class stands in the caller's rows. Null if it has not moved.
+  int64_t begin, end;    // Classes.
   int64_t padded_batch, padded_features;
   int64_t tile_stride, logit_stride;  // Of the scratch tiles below.
   const T* batch_panels;              // The embeddings' transpose, in panels.
-  T* centers;                         // Scratch: (kTileClasses, tile_stride).
+  T* centers;                         // Scratch for half types: (kTileClasses, tile_stride).
   T* logits;                          // Scratch: (kTileClasses, logit_stride).
 };
 
@@ -37,7 +38,7 @@ struct HeadBackwardPart : HeadPart<T> {
   const T* feature_panels;  // The embeddings, in panels.
   const T* others;          // (padded_batch), like `d_others`.
   const T* d_others;
-  T* d_centers;     // Scratch: (kTileClasses, tile_stride).
+  T* logits_again;  // Scratch like `logits`, for when the forward pass kept none.
   T* d_embeddings;  // This part's share, in panels.
 };
 

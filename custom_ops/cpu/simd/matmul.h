@@ -1,6 +1,7 @@
 // The matrix product behind the head, for operands that fit in cache.
 #pragma once
 
+#include "cpu/simd/prefetch.h"
 #include "cpu/simd/vector.h"
 
 namespace flowext::FLOWEXT_ISA {
@@ -11,37 +12,55 @@ constexpr int kPanelRows = FLOWEXT_VECTOR_REGISTERS >= 32 ? 8 : 6;
 template <typename T>
 constexpr int kPanel = kPanelVectors * kLanes<T>;
 
-// The left operand, read one element at a time: a(i, k) = data[i * row + k * column].
+// The micro-kernel fetches a line ahead after so many steps of depth.
+constexpr int kUnroll = 4;
+
+// The left operand is read one element at a time. Its rows may lie anywhere,
 template <typename T>
-struct Scalars {
+struct Rows {
+  const T* const* rows;
+  int64_t first;
+
+  Rows From(int64_t i, int64_t k) const { return {rows + i, first + k}; }
+  T operator()(int i, int64_t k) const { return rows[i][first + k]; }
+};
+
+// or it may be the transpose of a matrix.
+template <typename T>
+struct Transposed {
   const T* data;
-  int64_t row, column;
+  int64_t stride;
+
+  Transposed From(int64_t i, int64_t k) const { return {data + k * stride + i, stride}; }
+  T operator()(int i, int64_t k) const { return data[k * stride + i]; }
 };
 
-// The right operand or the result, read a panel's row at a time: row i of panel p starts at
-// data[p * panel + i * row].
-template <typename T>
-struct Panels {
-  T* data;
-  int64_t row, panel;
-};
-
-template <int kRows, typename T>
-inline void MicroKernel(int64_t depth, Scalars<T> a, const T* b, int64_t b_row, T* c,
-                        int64_t c_row, bool accumulate) {
+// c (+)= a b, for kRows rows. `b` and `c` are panels: their rows are kPanel wide and contiguous.
+template <int kRows, typename T, typename Left>
+__attribute__((noinline)) void MicroKernel(int64_t depth, Left a, const T* b, T* c, bool accumulate,
+                                           PrefetchCursor* cursor) {
   Vector<T> sums[kRows][kPanelVectors] = {};
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, a.data += a.column, b += b_row) {
+  const auto step = [&](int64_t k) __attribute__((always_inline)) {
     const Vector<T> left = Load(b), right = Load(b + kLanes<T>);
+    b += kPanel<T>;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) {
-      const Vector<T> scalar = Splat(a.data[i * a.row]);
+      const Vector<T> scalar = Splat(a(i, k));
       sums[i][0] += scalar * left;
       sums[i][1] += scalar * right;
     }
+  };
+  PrefetchCursor ahead = *cursor;
+  int64_t k = 0;
+  for (; k + kUnroll <= depth; k += kUnroll) {
+    ahead.Advance();
+#pragma GCC unroll 4
+    for (int u = 0; u < kUnroll; ++u) step(k + u);
   }
+  for (; k < depth; ++k) step(k);
+  *cursor = ahead;
 #pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i, c += c_row) {
+  for (int i = 0; i < kRows; ++i, c += kPanel<T>) {
     if (accumulate) {
       sums[i][0] += Load(c);
       sums[i][1] += Load(c + kLanes<T>);
@@ -57,29 +76,38 @@ inline void MicroKernelOfHeight(int64_t rows, Args... args) {
   if constexpr (kRows > 1) MicroKernelOfHeight<kRows - 1>(rows, args...);
 }
 
-// c (+)= a b, where a is (rows, depth) and `columns` is a multiple of the panel width. Between
-// micro-kernels `ahead` fetches a little of the memory that the caller needs next.
-template <typename T, typename Prefetcher>
-__attribute__((noinline)) void MatMul(int64_t rows, int64_t columns, int64_t depth, Scalars<T> a,
-                                      Panels<const T> b, Panels<T> c, bool accumulate,
-                                      Prefetcher ahead) {
-  // A block of one panel of b stays in the first-level cache while the rows of a go by.
-  constexpr int64_t kBlockDepth = (16 << 10) / (kPanelVectors * kVectorBytes);
-  const int64_t blocks = Max<int64_t>(CeilDiv(depth, kBlockDepth), 1);
-  const int64_t panels = columns / kPanel<T>;
-  ahead.SpreadOver(blocks * panels * CeilDiv(rows, kPanelRows));
-  for (int64_t p = 0; p < panels; ++p) {
-    for (int64_t block = 0; block < blocks; ++block) {
-      const int64_t k = depth * block / blocks, k_end = depth * (block + 1) / blocks;
-      for (int64_t i = 0; i < rows; i += kPanelRows) {
-        ahead.Step();
-        MicroKernelOfHeight<kPanelRows>(
-            rows - i, k_end - k, Scalars<T>{a.data + i * a.row + k * a.column, a.row, a.column},
-            b.data + p * b.panel + k * b.row, b.row, c.data + p * c.panel + i * c.row, c.row,
-            accumulate || block > 0);
+// A product of a (rows, depth) matrix with several panels, one panel at a time. While it runs, it
+// fetches the memory in `ahead`, which the caller needs next.
+template <typename T, typename Left>
+class Product {
+ public:
+  Product(Left a, int64_t rows, int64_t depth, int64_t panels, PrefetchList& ahead)
+      : a_(a),
+        rows_(rows),
+        depth_(depth),
+        cursor_(ahead.SpreadOver(panels * CeilDiv(rows, kPanelRows) * (depth / kUnroll))) {}
+
+  // c (+)= a b. It calls `done(first, end)` as soon as those rows of `c` are final.
+  template <typename Done>
+  void Times(const T* b, T* c, bool accumulate, Done done) {
+    // A block of the panel stays in the first-level cache while the rows of `a` go by.
+    constexpr int64_t kBlockDepth = (16 << 10) / (kPanelVectors * kVectorBytes);
+    int64_t k = 0;
+    do {
+      const int64_t depth = Min(kBlockDepth, depth_ - k);
+      for (int64_t i = 0; i < rows_; i += kPanelRows) {
+        MicroKernelOfHeight<kPanelRows>(rows_ - i, depth, a_.From(i, k), b + k * kPanel<T>,
+                                        c + i * kPanel<T>, accumulate || k > 0, &cursor_);
+        if (k + depth == depth_) done(i, Min(rows_, i + kPanelRows));
       }
-    }
+      k += depth;
+    } while (k < depth_);
   }
-}
+
+ private:
+  const Left a_;
+  const int64_t rows_, depth_;
+  PrefetchCursor cursor_;
+};
 
 }  // namespace flowext::FLOWEXT_ISA

@@ -7,9 +7,9 @@ namespace flowext::FLOWEXT_ISA {
 
 constexpr int kVectorBytes = FLOWEXT_VECTOR_BYTES;
 
-template <typename T>
+template <typename T, int kBytes = kVectorBytes>
 struct VectorOf {
-  typedef T Type __attribute__((vector_size(kVectorBytes)));
+  typedef T Type __attribute__((vector_size(kBytes)));
 };
 template <typename T>
 using Vector = typename VectorOf<T>::Type;
@@ -35,17 +35,28 @@ inline Vector<T> Splat(T value) { return value - Vector<T>{}; }
 inline float Sqrt(float value) { return __builtin_sqrtf(value); }
 inline double Sqrt(double value) { return __builtin_sqrt(value); }
 
-// `size` is a multiple of two vectors.
+// Adds halves, so that the additions do not wait for each other.
+template <typename T, int kBytes = kVectorBytes, typename V>
+inline T SumOfLanes(V vector) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return vector[0] + vector[1];
+  } else {
+    typename VectorOf<T, kBytes / 2>::Type halves[2];
+    __builtin_memcpy(halves, &vector, kBytes);
+    return SumOfLanes<T, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
 template <typename T>
 inline T Dot(const T* a, const T* b, int64_t size) {
   Vector<T> even{}, odd{};
-  for (int64_t i = 0; i < size; i += 2 * kLanes<T>) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes<T> <= size; i += 2 * kLanes<T>) {
     even += Load(a + i) * Load(b + i);
     odd += Load(a + i + kLanes<T>) * Load(b + i + kLanes<T>);
   }
-  even += odd;
-  T total = 0;
-  for (int lane = 0; lane < kLanes<T>; ++lane) total += even[lane];
+  T total = SumOfLanes<T>(even + odd);
+  for (; i < size; ++i) total += a[i] * b[i];
   return total;
 }
 
