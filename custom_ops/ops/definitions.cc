@@ -73,6 +73,8 @@ const bool defined = [] {
           "logits: T", "d_others: T", "d_target: T", "hyper: T"},
          {"d_embeddings: T"}, {"N: int >= 1", kT, "sampled: int"}, UnknownShapes);
 
+  Define("FlowextZeros", {"sizes: int64"}, {"zeros: S"}, {kS}, UnknownShapes);
+
   // `used` counts the bytes that the records took, and `length` is what the first one declares.
   Define("FlowextReadRecords",
          {"path: string", "offset: int64", "size: int64", "limit: int64", "block: int64"},

@@ -48,6 +48,7 @@ OPS = {
     "margin_softmax": ("margin_softmax_loss", HEAD),
     "margin_softmax_grad": ("margin_softmax_loss", HEAD | BACKWARD | {"for_centers": 1}),
     UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | {"hyper": ones(8) / 2}),
+    "zeros": ("zeros", {"sizes": [2, 3], "S": tf.float32}),
     "read_records": (
         "ofrecord",
         {"path": __file__, "offset": 0, "size": 9, "limit": 9, "block": 8},
@@ -105,6 +106,10 @@ MISTAKES = [
     ({"logits": ones(7)}, ",), got (7,)"),
     ({"rows": [0, 1, 2, 1, 4], "hyper": ones(8)}, "rows must be distinct, got 1 again at index 3"),
     ({"hyper": ones(7)}, "hyper must have shape (8,), got (7,)"),
+    ({"sizes": 3}, "sizes must have rank 1, got shape ()"),
+    ({"sizes": [2, -3]}, "cannot allocate a result of shape (2, -3)"),
+    ({"sizes": [2**40, 2**40]}, "cannot allocate a result of shape"),
+    ({"sizes": [1] * 255}, "sizes must have at most 254 elements, got 255"),
     ({"path": [__file__]}, "path must have shape (), got (1,)"),
     ({"offset": -1}, "at offset -1 of 9 bytes"),
     ({"offset": 10}, "at offset 10 of 9 bytes"),

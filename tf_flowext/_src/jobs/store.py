@@ -14,6 +14,7 @@ from tf_flowext._src.jobs.chunks import Region
 from tf_flowext._src.jobs.initializers import Initializer, Shape
 from tf_flowext._src.jobs.size import Size
 from tf_flowext._src.kernels import philox
+from tf_flowext._src.kernels.zeros import zeros
 from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.runtime.progress import Progress
 from tf_flowext._src.sharding import connection, layouts
@@ -182,7 +183,8 @@ def _new_shard(draw: _Draw, shape: Shape, box: Box, name: str) -> tf.Variable:
         whole = tf.reshape(draw(0, math.prod(shape)), shape)
         return tf_internals.plain_variable(whole[_slices(box)] if any(box) else whole, name=name)
 
-    shard = tf_internals.zeroed_variable(layouts.box_dims(shape, box), draw(0, 1).dtype, name)
+    sizes = layouts.box_dims(shape, box)
+    shard = tf_internals.zeroed_variable(sizes, draw(0, 1).dtype, name, zeros)
     fill(shard, draw, shape, box)
     return shard
 

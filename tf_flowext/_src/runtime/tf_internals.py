@@ -166,11 +166,12 @@ def create_plain_variable(**settings: Any) -> tf.Variable:
 
 
 def zeroed_variable(
-    shape: Sequence[int | None], dtype: tf.DType, name: str | None = None
+    shape: Sequence[int | None], dtype: tf.DType, name: str, zeros: Callable[..., tf.Tensor]
 ) -> tf.Variable:
-    """A `plain_variable` of zeros whose buffer nothing else holds, so that a write will not copy it.
+    """A `plain_variable` of `zeros(sizes, dtype, device)`, whose buffer nothing else holds.
 
-    Another machine frees an eager tensor some time after its last use, so there must be none.
+    A write would copy a shared buffer. Another machine frees an eager tensor some time after its
+    last use, so there must be none.
     """
     variable = resource_variable_ops.UninitializedVariable(
         shape=shape, dtype=dtype, trainable=False, name=name
@@ -179,7 +180,7 @@ def zeroed_variable(
     @tf.function(autograph=False)
     def fill(sizes: tf.Tensor) -> None:
         with tf.device(variable.device):
-            variable.assign(tf.zeros(sizes, dtype), read_value=False)
+            variable.assign(zeros(sizes, dtype, variable.device), read_value=False)
 
     fill.get_concrete_function(tf.TensorSpec([len(shape)], tf.int64))(tf.constant(shape, tf.int64))
     return variable

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import store
 from tf_flowext._src.keras.head.replicas import OP, Replicas
 from tf_flowext._src.kernels import margin_variants, philox
+from tf_flowext._src.kernels.zeros import zeros
 from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.sharding import layouts
 
@@ -89,7 +90,7 @@ class State:
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
             with tf_internals.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                centers = tf_internals.KerasWeight(tf.zeros(sizes, self.dtype), name="centers")
+                centers = tf_internals.KerasWeight(zeros(sizes, self.dtype, device), name="centers")
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
                 statistics = small(margin_variants.FIRST_NORM_STATISTICS, self.dtype)
                 counters = (small(self._key), small(0), small(0))
@@ -102,8 +103,8 @@ class State:
             for name in names:
                 if name not in shard.slots:
                     with tf_internals.eagerly_on(shard.centers.device):
-                        zeros = tf.zeros(shard.centers.shape, self.dtype)
-                        shard.slots[name] = tf_internals.plain_variable(zeros, name=name)
+                        first = zeros(list(shard.centers.shape), self.dtype, shard.centers.device)
+                        shard.slots[name] = tf_internals.plain_variable(first, name=name)
                         shard.updates.assign(0)
 
     def table(self, slot: str | None = None) -> "Table":
