@@ -36,7 +36,7 @@ lint: $(VENV)/lint.stamp
 	$(VENV)/bin/lint-imports
 
 bench: $(VENV)/bench.stamp $(LIBRARY)
-	@$(VENV)/bin/python -m benchmarks.head $(ARGS)
+	@$(VENV)/bin/python -m benchmarks $(ARGS)
 
 clean:
 	rm -rf $(VENV) $(OLDEST) $(LIBRARY) build *.egg-info

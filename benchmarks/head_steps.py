@@ -1,18 +1,17 @@
 """One training step of an ArcFace head, written for each contestant as its own users would.
 
 Each computes the loss, the gradients of the embeddings and the centers, and an update of the
-centers by SGD with momentum and weight decay. Each imports its own framework, and no other.
+centers with weight decay, by momentum or by Adam. Each imports its own framework, and no other.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 SCALE, MARGIN = 64.0, 0.5
-RATE, MOMENTUM, DECAY = 0.1, 0.9, 5e-4
+RATE, MOMENTUM, DECAY, ADAM_RATE = 0.1, 0.9, 5e-4, 1e-3
 _LIMIT = 1 - 1e-7
 
 Step = Callable[[], Any]
@@ -26,6 +25,7 @@ class Workload:
     sample_rate: float
     batch: int = 128
     features: int = 512
+    adam: bool = False
 
     @property
     def sampled(self) -> int:
@@ -52,10 +52,21 @@ def flow_job(work: Workload, implementation: str) -> Step:
             loss = flow.layers.partial_fc(
                 x, targets, work.classes, work.sample_rate, SCALE, m2=MARGIN
             )
-        flow.optimizer.SGDW(RATE, momentum=MOMENTUM, weight_decay=DECAY).minimize(loss)
+        if work.adam:
+            flow.optimizer.AdamW(ADAM_RATE, weight_decay=DECAY).minimize(loss)
+        else:
+            flow.optimizer.SGDW(RATE, momentum=MOMENTUM, weight_decay=DECAY).minimize(loss)
         return loss
 
     return lambda: train(labels)
+
+
+def _keras_optimizer(work: Workload) -> Any:
+    import keras
+
+    if work.adam:
+        return keras.optimizers.AdamW(ADAM_RATE, weight_decay=DECAY)
+    return keras.optimizers.SGD(RATE, MOMENTUM, weight_decay=DECAY)
 
 
 def keras_model(work: Workload, accuracy: bool) -> Step:
@@ -66,8 +77,7 @@ def keras_model(work: Workload, accuracy: bool) -> Step:
 
     backbone = keras.Sequential([keras.Input((work.features,)), keras.layers.LayerNormalization()])
     model = PartialFCModel(backbone, PartialFC(work.classes, work.sample_rate, SCALE, m2=MARGIN))
-    optimizer = keras.optimizers.SGD(RATE, MOMENTUM, weight_decay=DECAY)
-    model.compile(optimizer, metrics=["accuracy"] if accuracy else None)
+    model.compile(_keras_optimizer(work), metrics=["accuracy"] if accuracy else None)
     embeddings, labels = work.data()
     return lambda: model.train_on_batch(embeddings, labels)
 
@@ -78,7 +88,7 @@ def keras_ops(work: Workload, xla: bool) -> Step:
     import tensorflow as tf
 
     centers = keras.Variable(tf.random.normal([work.classes, work.features], stddev=0.01))
-    optimizer = keras.optimizers.SGD(RATE, MOMENTUM, weight_decay=DECAY)
+    optimizer = _keras_optimizer(work)
     optimizer.build([centers])
 
     def loss_of(embeddings: Any, labels: Any) -> Any:
@@ -120,7 +130,11 @@ def pytorch(work: Workload, by_rows: bool) -> Step:
     embeddings.requires_grad_()
     centers = torch.empty(work.classes, work.features).normal_(std=0.01).requires_grad_(not by_rows)
     velocity = torch.zeros_like(centers) if by_rows else None
-    optimizer = torch.optim.SGD([centers], RATE, MOMENTUM, weight_decay=DECAY)
+    optimizer = (
+        torch.optim.AdamW([centers], ADAM_RATE, weight_decay=DECAY, fused=True)
+        if work.adam
+        else torch.optim.SGD([centers], RATE, MOMENTUM, weight_decay=DECAY, fused=True)
+    )
 
     def train() -> float:
         used, targets = centers, labels
@@ -154,35 +168,3 @@ def floor(work: Workload) -> Step:
     products = [(embeddings, centers.T), (d_logits, centers), (d_logits.T, embeddings)]
     buffers = [left @ right for left, right in products]
     return lambda: [np.matmul(*pair, out=out) for pair, out in zip(products, buffers, strict=True)]
-
-
-@dataclasses.dataclass(frozen=True)
-class Contestant:
-    """A way to take the step. The fastest peer is the one to beat."""
-
-    make: Callable[[Workload], Step]
-    is_peer: bool = True
-    needs_sampling: bool = False
-    one_dnn: bool = False
-
-
-CONTESTANTS = {
-    "tf_flowext": Contestant(functools.partial(flow_job, implementation="native"), is_peer=False),
-    "tf_flowext in Keras": Contestant(
-        functools.partial(keras_model, accuracy=False), is_peer=False
-    ),
-    "tf_flowext in Keras, with accuracy": Contestant(
-        functools.partial(keras_model, accuracy=True), is_peer=False
-    ),
-    "tf_flowext, stock ops only": Contestant(
-        functools.partial(flow_job, implementation="tensorflow"), is_peer=False
-    ),
-    "Keras": Contestant(functools.partial(keras_ops, xla=False)),
-    "Keras with oneDNN": Contestant(functools.partial(keras_ops, xla=False), one_dnn=True),
-    "Keras with XLA": Contestant(functools.partial(keras_ops, xla=True)),
-    "PyTorch": Contestant(functools.partial(pytorch, by_rows=False)),
-    "PyTorch, row updates": Contestant(
-        functools.partial(pytorch, by_rows=True), needs_sampling=True
-    ),
-    "Floor: the three products": Contestant(floor, is_peer=False),
-}

@@ -1,11 +1,12 @@
 """The first value of a large variable."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from tf_flowext._src.kernels import checks, dispatch
-from tf_flowext._src.runtime import devices, library
+from tf_flowext._src.runtime import devices, library, tf_internals
 
 
 def zeros(sizes: Any, dtype: tf.DType, device: str | None) -> tf.Tensor:
@@ -15,5 +16,17 @@ def zeros(sizes: Any, dtype: tf.DType, device: str | None) -> tf.Tensor:
     is_wanted = is_here and dtype in checks.FLOATS and dispatch.setting() != "tensorflow"
     with tf.device(device):
         if is_wanted and library.load():
+            _reserve_room_for_temporaries(device)
             return dispatch.native_op("zeros", sizes, S=dtype)
         return tf.zeros(sizes, dtype)
+
+
+@functools.cache
+def _reserve_room_for_temporaries(device: str) -> None:
+    """With oneDNN, TensorFlow's allocator doubles each new region, and fills a 32nd of it with books.
+
+    So a step's first temporary after a large variable would cost a 16th of that variable, unless a
+    small region is there already. Nothing touches this one.
+    """
+    with tf_internals.eagerly_on(device):
+        tf.raw_ops.Empty(shape=[128 << 20], dtype=tf.uint8)

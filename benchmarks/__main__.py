@@ -1,0 +1,59 @@
+"""Times each workload beside its peers, and prints the tables. A whole run also writes the docs.
+
+Run it while the machine is otherwise idle. The largest matches need 22 GB of memory.
+"""
+
+import argparse
+import re
+import statistics
+import sys
+from collections.abc import Iterator
+
+from benchmarks import report, turns
+from benchmarks.workloads import WORKLOADS, Workload
+
+
+def play(work: Workload, pattern: str) -> Iterator[tuple[str, report.Result]]:
+    """A match with each contestant whose name has the `pattern`."""
+    start = turns.cold if work.is_cold else turns.warm
+    with start(work.ours) as ours:
+        for contestant in (*work.peers, *work.yardsticks):
+            if not re.search(pattern, contestant.name):
+                continue
+            with start(contestant) as other:
+                rounds = turns.match(ours, other)
+            yield (
+                contestant.name,
+                report.Result(
+                    statistics.median(theirs.seconds for _, theirs in rounds),
+                    max(theirs.megabytes for _, theirs in rounds),
+                    statistics.median(own.seconds for own, _ in rounds),
+                    max(own.megabytes for own, _ in rounds),
+                    statistics.median(theirs.seconds / own.seconds for own, theirs in rounds),
+                ),
+            )
+
+
+def main() -> None:
+    """The command line."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="run these workloads")
+    parser.add_argument("--against", default="", help="a regular expression for the contestants")
+    options = parser.parse_args()
+    hardware = report.machine()
+    results: dict[str, dict[str, report.Result]] = {}
+    try:
+        for key in options.only or WORKLOADS:
+            for name, result in play(WORKLOADS[key], options.against):
+                print(f"{key}, {name}: {result}", file=sys.stderr, flush=True)
+                results.setdefault(key, {})[name] = result
+    except ChildProcessError as error:
+        sys.exit(f"{key}: {error}")
+    finally:
+        print(report.tables(results, hardware))
+    if not options.only and not options.against:
+        report.write_docs(results, hardware)
+
+
+if __name__ == "__main__":
+    main()
