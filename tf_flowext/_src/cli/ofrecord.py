@@ -20,6 +20,7 @@ from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
 from tf_flowext._src.kernels import dispatch
+from tf_flowext._src.runtime import drafts
 
 # The features that OneFlow's InsightFace recipe reads.
 IMAGE, LABEL = "encoded", "label"
@@ -106,7 +107,7 @@ def pack(options: argparse.Namespace) -> None:
             if data := encoded(path):
                 yield {IMAGE: data, LABEL: np.int32(label)}
 
-    partial = output.with_name(f".{output.name}.{os.getpid()}.partial")
+    partial = output.with_name(drafts.name_for(output.name))
     partial.mkdir(parents=True)
     try:
         count = _deal(readable(), partial, options.parts)

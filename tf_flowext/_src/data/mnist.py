@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import secrets
 import sys
 import zipfile
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime import arguments, drafts
 
 _OP = "load_mnist"
 _TIMEOUT_SECONDS = 60
@@ -43,7 +42,9 @@ def load_mnist(
     url = os.fspath(url)
     path = Path(out_dir, "mnist.npz").expanduser() if "://" in url else Path(url).expanduser()
     if "://" in url and not path.exists():
-        _keep(_verified(url, _download(url, path), hash_check), path)
+        fetched = _verified(url, _download(url, path), hash_check)
+        with drafts.replacing(path) as draft:
+            draft.write_bytes(fetched)
     data = _verified(path, path.read_bytes(), hash_check)
 
     def split(name: str) -> _Split:
@@ -91,14 +92,3 @@ def _verified(source: Any, data: bytes, expected: str | None) -> bytes:
             "hash_check=None for another edition"
         )
     return data
-
-
-def _keep(data: bytes, path: Path) -> None:
-    """Writes all of the file or none, so that half a download is never taken for it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

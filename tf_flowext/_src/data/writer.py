@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import secrets
 import struct
 import weakref
 from collections.abc import Mapping
@@ -13,7 +12,7 @@ import tensorflow as tf
 from absl import logging
 
 from tf_flowext._src.data import parts
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime import arguments, drafts
 
 _OP = "OFRecordWriter"
 
@@ -34,7 +33,7 @@ class OFRecordWriter:
         folder, name = os.path.split(self._path)
         if tf.io.gfile.isdir(self._path) or not name:
             raise IsADirectoryError(f"{_OP}: path must name a file, got the folder {self._path}")
-        self._partial = os.path.join(folder, f".{name}.{secrets.token_hex(4)}.partial")
+        self._partial = os.path.join(folder, drafts.name_for(name))
         self._file: Any
         if parts.is_local(self._path):
             if not os.path.isdir(folder):

@@ -1,8 +1,7 @@
 """Converts a graph with tf2onnx, checks the model, and writes it."""
 
+import contextlib
 import dataclasses
-import os
-import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from tf2onnx import constants, optimizer, tf_loader, tfonnx
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import graphs, onnx_ops
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.runtime import arguments, notices, tf_internals
+from tf_flowext._src.runtime import arguments, drafts, notices, tf_internals
 from tf_flowext._src.runtime.version import __version__
 
 _OP = "onnx.export"
@@ -186,22 +185,18 @@ def _save(path: Path, model: Any, large: Mapping[str, np.ndarray], is_external: 
         if not is_external:
             tensor.raw_data = value.tobytes()
     staging.make(path.parent)
-    drafts = {x: x.with_name(f".{x.name}.{uuid.uuid4().hex[:8]}.partial") for x in (data, path)}
-    try:
+    with contextlib.ExitStack() as stack:
+        draft = stack.enter_context(drafts.replacing(path))
         if is_external:
-            with open(drafts[data], "wb") as file:
+            weights = stack.enter_context(drafts.replacing(data))
+            with open(weights, "wb") as file:
                 _move_weights(model, large, file, data.name)
-            staging.sync(drafts[data])
-        drafts[path].write_bytes(model.SerializeToString())
-        staging.sync(drafts[path])
+            staging.sync(weights)
+        draft.write_bytes(model.SerializeToString())
+        staging.sync(draft)
         if is_external:
             # The old model must never be found beside the new weights.
             path.unlink(missing_ok=True)
-            os.replace(drafts[data], data)
-        os.replace(drafts[path], path)
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
     staging.sync(path.parent)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.jobs.store import Variable
+from tf_flowext._src.runtime.tables import table
 from tf_flowext._src.sharding import layouts, notes, traffic
 from tf_flowext._src.sharding.layouts import Dims, Layout
 from tf_flowext._src.sharding.placement import Placement
@@ -71,10 +72,10 @@ class Explanation:
             for rank, device in self.devices.items()
         ]
         tables = [
-            _table(("variable", *columns), map(_held_row, self.variables.values())),
-            _table(("result", *columns), map(_held_row, self.results)),
-            _table(("transfers for", "pass", "largest", "count", "bytes"), self._transfer_rows()),
-            _table(("rank", "device", "stores", "sends", "receives"), ranks),
+            table(("variable", *columns), map(_held_row, self.variables.values())),
+            table(("result", *columns), map(_held_row, self.results)),
+            table(("transfers for", "pass", "largest", "count", "bytes"), self._transfer_rows()),
+            table(("rank", "device", "stores", "sends", "receives"), ranks),
         ]
         return "\n\n".join([f"job {self.job!r}", *filter(None, [self.acceleration, *tables])])
 
@@ -121,15 +122,3 @@ def _held(name: str, dims: Dims, dtype: tf.DType, where: Placement, layout: Layo
 def _held_row(held: Held) -> Sequence[Any]:
     size = "varies" if None in held.shape else max(held.bytes.values())
     return held.name, held.shape, held.dtype.name, held.placement, held.layout, size
-
-
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    if not (body := list(rows)):
-        return ""
-    columns = []
-    for title, *cells in zip(header, *body, strict=True):
-        texts = [title, *(f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in cells)]
-        align = str.rjust if any(isinstance(cell, int) for cell in cells) else str.ljust
-        width = max(map(len, texts))
-        columns.append([align(text, width) for text in texts])
-    return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))

@@ -4,7 +4,6 @@ TensorRT's own tables hold for one set of weights. With the batches, new weights
 """
 
 import os
-import tempfile
 import urllib.parse
 import zipfile
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.runtime import drafts
 from tf_flowext._src.tensorrt.engines import Batches
 
 
@@ -28,11 +28,8 @@ def write(path: Path, batches: Batches) -> None:
         for number, batch in enumerate(batches)
         for index, tensor in enumerate(batch)
     }
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as staging:
-        staged = Path(staging, path.name)
-        np.savez(staged, counts=[len(batches), len(batches[0])], **arrays)  # type: ignore[arg-type]
-        staged.replace(path)
+    with drafts.replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, counts=[len(batches), len(batches[0])], **arrays)  # type: ignore[arg-type]
 
 
 def read(who: str, path: Path, specs: Sequence[tf.TensorSpec]) -> Batches:

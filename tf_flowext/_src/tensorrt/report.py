@@ -6,10 +6,10 @@ import json
 import os
 import re
 import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tf_flowext._src.runtime.tables import table
 from tf_flowext._src.runtime.tf_trt_segmenter import ENGINE, STRUCTURAL
 from tf_flowext._src.tensorrt import drawing, graphs
 from tf_flowext._src.tensorrt.interpreter import Segmented
@@ -116,8 +116,8 @@ class Report:
             for e in self.engines
         ]
         tables = [
-            _table(("engine", "inputs", "ops"), engines),
-            _table(("rejected", "op", "reason"), self.rejected),
+            table(("engine", "inputs", "ops"), engines),
+            table(("rejected", "op", "reason"), self.rejected),
         ]
         return "\n\n".join(filter(None, [self.summary(), *tables]))
 
@@ -189,10 +189,3 @@ def _tally(engine: Engine) -> str:
 
 def _wrapped(text: str) -> list[str]:
     return textwrap.wrap(text, 44)
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
