@@ -8,7 +8,6 @@ import tensorflow as tf
 
 from tf_flowext.keras import PartialFC, PartialFCModel
 
-IS_KERAS_3 = hasattr(keras, "ops")
 CLASSES, INPUTS, FEATURES, SCALE = 23, 5, 6, 8.0
 
 

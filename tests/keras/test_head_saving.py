@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tests.keras import head_support as support
 from tests.keras.head_support import assert_same, batch, fit, model, replicas
+from tests.keras.registry import IS_KERAS_3
 from tests.keras.test_head_training import OPTIMIZERS, cases
 from tests.support import run_python
 from tf_flowext.keras import PartialFC, PartialFCModel
@@ -178,9 +179,7 @@ def test_a_saved_model_of_the_loss_holds_stock_ops(tmp_path):
 
 def test_the_file_of_the_first_release_opens_and_resumes():
     """Never write these files again. They stand for those that users have."""
-    stem = (
-        Path(__file__).parents[1] / "stored" / f"partial_fc_keras{3 if support.IS_KERAS_3 else 2}"
-    )
+    stem = Path(__file__).parents[1] / "stored" / f"partial_fc_keras{3 if IS_KERAS_3 else 2}"
     made, kept = keras.models.load_model(f"{stem}.keras"), np.load(f"{stem}.npz")
     np.testing.assert_array_equal(made.head.centers, kept["centers"])
     np.testing.assert_allclose(made(kept["x"]), kept["embeddings"], atol=1e-5)

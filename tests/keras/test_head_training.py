@@ -253,3 +253,28 @@ def test_bad_batches_are_refused_and_change_nothing():
     with pytest.raises(ValueError, match="others=zip"):
         made.head.apply_gradients(LossScale(SGD()), [tf.zeros([CLASSES, FEATURES])])
     assert_same(made, model("sgd"), 0)
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_clipping_sums_the_repeated_rows_of_a_sparse_backbone(jit_compile):
+    tokens = np.array([[0, 3], [3, 3], [1, 0], [3, 1]])
+    labels, first = np.array([2, 5, 5, 7]), support.first_centers(6, 3)
+
+    def backbone(layer):
+        made = keras.Sequential([keras.Input((2,), dtype="int32"), *layer, keras.layers.Flatten()])
+        made.set_weights([first])
+        return made
+
+    ours = PartialFCModel(
+        backbone([keras.layers.Embedding(6, 3)]), PartialFC(CLASSES, scale=support.SCALE)
+    )
+    ours.head.centers.assign(support.first_centers())
+    ours.compile(SGD(0.1, global_clipnorm=0.5), jit_compile=jit_compile)
+    # The same table as a matrix product, whose gradient is dense.
+    one_hot = keras.layers.Lambda(lambda x: tf.one_hot(x, 6), output_shape=(2, 6))
+    dense = backbone([one_hot, keras.layers.Dense(3, use_bias=False)])
+    plain = keras.Sequential([dense, support.PlainHead()])
+    plain.compile(SGD(0.1, global_clipnorm=0.5), support.plain_loss)
+    for each in (ours, plain):
+        fit(each, tokens.astype(np.int32), labels, epochs=2)
+    assert_same(ours, plain)
