@@ -1,6 +1,7 @@
 // Chooses among the builds of `simd/kernels.cc`, one for each instruction set.
 #pragma once
 
+#include "cpu/batch_norm_part.h"
 #include "cpu/causal_softmax.h"
 #include "cpu/combined_margin_loss.h"
 #include "cpu/fused_scale_tril.h"
@@ -24,6 +25,7 @@ struct SimdKernels {
                            int64_t count);
   HeadKernels<float> head_float;
   HeadKernels<double> head_double;
+  NormKernels norm;
 };
 
 template <typename T>

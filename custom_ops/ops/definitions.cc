@@ -73,6 +73,19 @@ const bool defined = [] {
           "logits: T", "d_others: T", "d_target: T", "hyper: T"},
          {"d_embeddings: T"}, {"N: int >= 1", kT, "sampled: int"}, UnknownShapes);
 
+  // The channels are on the last axis. `mean` and `variance` must be the moments of `x`.
+  Define("FlowextBatchMoments", {"x: S"}, {"mean: T", "variance: T"}, {kS, kT}, UnknownShapes);
+  Define("FlowextBatchNorm",
+         {"x: S", "mean: T", "variance: T", "gamma: T", "epsilon: double", "beta: T",
+          "addends: N * S"},
+         {"y: S"}, {kS, kT, "N: int >= 0", "relu: int"}, FirstLikeFirst);
+  // `results` holds `y` if that went through ReLU. `d_addend` is empty unless `for_addend` is 1.
+  Define("FlowextBatchNormGrad",
+         {"x: S", "mean: T", "variance: T", "gamma: T", "epsilon: double", "gradient: S",
+          "results: N * S"},
+         {"d_x: S", "d_gamma: T", "d_beta: T", "d_addend: S"},
+         {kS, kT, "N: int >= 0", "for_addend: int"}, FirstLikeFirst);
+
   // `used` counts the bytes that the records took, and `length` is what the first one declares.
   Define("FlowextReadRecords",
          {"path: string", "offset: int64", "size: int64", "limit: int64", "block: int64"},

@@ -3,6 +3,7 @@
 // Nothing in this folder may use an inline function or template from outside that namespace, the
 // standard library's included: the linker keeps one copy of each, and it could be the AVX-512 one.
 #include "cpu/dispatch.h"
+#include "cpu/simd/batch_norm.h"
 #include "cpu/simd/causal_softmax.h"
 #include "cpu/simd/combined_margin_loss.h"
 #include "cpu/simd/fused_scale_tril.h"
@@ -23,6 +24,7 @@ extern const SimdKernels kKernels = {
     RanksToClasses,
     {ForwardPart<float>, BackwardPart<float>},
     {ForwardPart<double>, BackwardPart<double>},
+    {MomentSums, Normalize, GradientSums, InputGradient},
 };
 
 }  // namespace flowext::FLOWEXT_ISA
