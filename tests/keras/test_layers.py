@@ -77,6 +77,36 @@ def test_batch_norm_add_relu_needs_no_addend():
     assert_close(fk.BatchNormAddRelu()(x, training=True), expected)
 
 
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [((6, 3), {"center": False, "scale": False}), ((4, 2, 3, 5), {"dtype": "mixed_float16"})],
+)
+@pytest.mark.parametrize("traced", [False, True])
+def test_batch_norm_add_relu_on_the_kernel_is_keras_own(shape, settings, traced):
+    ours = fk.BatchNormAddRelu(momentum=0.5, **settings)
+    theirs = keras.layers.BatchNormalization(momentum=0.5, **settings)
+    dtype = tf.as_dtype(ours.compute_dtype)
+    x, addend, dy = (tf.cast(normal(*shape, seed=seed), dtype) for seed in range(3))
+    ours.build([shape, shape])
+    theirs.build(shape)
+
+    def step(layer, call):
+        with tf.GradientTape() as tape:
+            tape.watch([x, addend])
+            y = call()
+        return y, *tape.gradient(y, [x, addend, *layer.trainable_weights], dy)
+
+    run = tf.function(lambda: step(ours, lambda: ours([x, addend], training=True)), autograph=False)
+    found = run() if traced else run.python_function()
+    expected = step(theirs, lambda: tf.nn.relu(theirs(x, training=True) + addend))
+    for actual, wanted in zip(found, expected, strict=True):
+        assert_close(actual, wanted, dtype)
+    assert "FlowextBatchNormGrad" in str(run.get_concrete_function().graph.as_graph_def())
+    ours([x[:0], addend[:0]], training=True)
+    for actual, wanted in zip(values(ours.weights), values(theirs.weights), strict=True):
+        assert_close(actual, wanted)
+
+
 RANDOM = {
     "causal": lambda: fk.CausalSoftmax(diagonal=64, rate=0.5, seed=1),
     "flow": lambda: fk.FlowLayer(dropping),

@@ -33,6 +33,7 @@ BATCH = {
 }
 BACKWARD = {"others": ones(3), "logits": ones(0), "d_others": ones(3), "d_target": -ones(3)}
 HEAD = BATCH | {"centers": CENTERS}
+NORM = {"x": ones(3, 4), "mean": ones(4), "variance": ones(4), "gamma": ones(4), "epsilon": 0.5}
 
 # For each op: what its errors call it, and arguments that it accepts.
 OPS = {
@@ -48,6 +49,12 @@ OPS = {
     "margin_softmax": ("margin_softmax_loss", HEAD),
     "margin_softmax_grad": ("margin_softmax_loss", HEAD | BACKWARD | {"for_centers": 1}),
     UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | {"hyper": ones(8) / 2}),
+    "batch_moments": ("batch_norm", {"x": ones(3, 4), "T": tf.float32}),
+    "batch_norm": ("batch_norm", NORM | {"beta": ones(4), "addends": [ones(3, 4)], "relu": 1}),
+    "batch_norm_grad": (
+        "batch_norm",
+        NORM | {"gradient": ones(3, 4), "results": [ones(3, 4)], "for_addend": 1},
+    ),
     "read_records": (
         "ofrecord",
         {"path": __file__, "offset": 0, "size": 9, "limit": 9, "block": 8},
@@ -105,6 +112,23 @@ MISTAKES = [
     ({"logits": ones(7)}, ",), got (7,)"),
     ({"rows": [0, 1, 2, 1, 4], "hyper": ones(8)}, "rows must be distinct, got 1 again at index 3"),
     ({"hyper": ones(7)}, "hyper must have shape (8,), got (7,)"),
+    ({"T": tf.float64}, "the result must have DataType 1, got 2"),
+    ({"mean": ones(3)}, "mean must have shape (4,), got (3,)"),
+    ({"variance": ones(4, 1)}, "variance must have shape (4,), got (4, 1)"),
+    ({"gamma": ones()}, "gamma must have shape (4,), got ()"),
+    ({"beta": ones(0)}, "beta must have shape (4,), got (0,)"),
+    (
+        {name: ones(4, dtype="d") for name in ("mean", "variance", "gamma", "beta")},
+        "mean must have DataType 1, got 2",
+    ),
+    ({"epsilon": []}, "epsilon must have shape (), got (0,)"),
+    ({"epsilon": -1.0}, "epsilon must be in [0, inf), got -1"),
+    ({"epsilon": np.nan}, "epsilon must be in [0, inf), got nan"),
+    ({"addends": [ones(1, 4)]}, "addend must have shape (3, 4), got (1, 4)"),
+    ({"addends": [ones(3, 4)] * 2}, "addends must hold at most one tensor, got 2"),
+    ({"results": [ones(12)]}, "y must have shape (3, 4), got (12,)"),
+    ({"results": [ones(3, 4)] * 2}, "results must hold at most one tensor, got 2"),
+    ({"results": []}, "for_addend needs results"),
     ({"path": [__file__]}, "path must have shape (), got (1,)"),
     ({"offset": -1}, "at offset -1 of 9 bytes"),
     ({"offset": 10}, "at offset 10 of 9 bytes"),

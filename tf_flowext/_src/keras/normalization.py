@@ -6,9 +6,9 @@ import keras
 import tensorflow as tf
 
 from tf_flowext._src.keras import base
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.kernels import batch_norm, checks, dispatch
 from tf_flowext._src.ops.layer_norm import standardized
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime import arguments, devices
 
 _AFFINE = (
     *("axis", "epsilon", "center", "scale"),
@@ -205,6 +205,13 @@ class BatchNormAddRelu(_Normalization):
         x, *addends = inputs if isinstance(inputs, list | tuple) else [inputs]
         if len(addends) > 1:
             raise ValueError(f"{op}: pass x or [x, addend], got {len(inputs)} inputs")
+        dtype = self.compute_dtype
+        addends = [
+            checks.with_shape(op, "addend", tf.cast(addend, dtype), checks.shape_of(x), "x")
+            for addend in addends
+        ]
+        if training and (route := self._kernel_route(x)) is not dispatch.Route.COMPOSITE:
+            return self._on_kernel(route, x, addends)
         is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
         if training and is_shared and not self.synchronized and not x.shape[0]:
             y = self.norm(tf.concat([x, self._stand_ins(x)], 0), training=True)[: tf.shape(x)[0]]
@@ -212,8 +219,41 @@ class BatchNormAddRelu(_Normalization):
         else:
             y = self.norm(x, training=training)
         for addend in addends:
-            y += checks.with_shape(op, "addend", tf.cast(addend, y.dtype), checks.shape_of(x), "x")
+            y += tf.cast(addend, y.dtype)
         return tf.nn.relu(y)
+
+    def _kernel_route(self, x: tf.Tensor) -> dispatch.Route:
+        """The route of the native kernel. For the composite, Keras's own layer stands in."""
+        is_last = self.axis % x.shape.rank == x.shape.rank - 1
+        is_masked = getattr(x, "_keras_mask", None) is not None
+        is_plain = self.norm.trainable and not (is_masked or tf.distribute.has_strategy())
+        if not (is_last and is_plain and x.dtype == self.compute_dtype):
+            return dispatch.Route.COMPOSITE
+        route = dispatch.choose("BatchNormAddRelu", x)
+        may_use_gpu = route is dispatch.Route.EITHER and devices.names("GPU")
+        return dispatch.Route.COMPOSITE if may_use_gpu else route
+
+    def _on_kernel(self, route: dispatch.Route, x: tf.Tensor, addends: list[Any]) -> tf.Tensor:
+        norm, dtype = self.norm, checks.compute_dtype(x.dtype)
+
+        def read(weight: Any) -> tf.Tensor:
+            return tf.cast(tf.convert_to_tensor(weight), dtype)
+
+        moving = read(norm.moving_mean), read(norm.moving_variance)
+        x = tf.ensure_shape(x, [*x.shape[:-1], *moving[0].shape])
+        gamma = read(norm.gamma) if self.scale else tf.ones_like(moving[0])
+        beta = read(norm.beta) if self.center else tf.zeros_like(moving[0])
+        y, mean, variance = batch_norm.batch_norm(
+            route, x, gamma, beta, norm.epsilon, addends, relu=True
+        )
+        # Keras 2 corrects the moving variance of images, and of nothing else.
+        variance = batch_norm.unbiased(variance, x) if getattr(norm, "fused", False) else variance
+        weights = norm.moving_mean, norm.moving_variance
+        for weight, old, new in zip(weights, moving, (mean, variance), strict=True):
+            blend = norm.momentum * old + (1 - norm.momentum) * new
+            # An empty batch's statistics are NaN, which the moving ones would never forget.
+            weight.assign(tf.cast(tf.where(tf.size(x) > 0, blend, old), weight.dtype))
+        return y
 
     def _stand_ins(self, x: tf.Tensor) -> tf.Tensor:
         """For a replica with no examples, two that have the moving statistics. Keras would give NaN."""

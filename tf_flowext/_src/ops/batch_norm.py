@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import channels, operands
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.kernels import batch_norm, checks, dispatch
 from tf_flowext._src.ops import arithmetic, convolution, qat, reductions
 from tf_flowext._src.ops.elementwise import each
 from tf_flowext._src.runtime import arguments
@@ -101,6 +101,10 @@ def _fused(op: str, x: Value, offset: Value | None, scale: Value | None, epsilon
 
     def normalize(t: tf.Tensor, shift: tf.Tensor, slope: tf.Tensor) -> Any:
         t = convolution.with_channels(t, features)
+        if (route := dispatch.choose(op, t)) is dispatch.Route.NATIVE:
+            y, mean, variance = batch_norm.batch_norm(route, t, slope, shift, epsilon)
+            return y, mean, batch_norm.unbiased(variance, t)
+        # Not the kernel's composite: a GPU has cuDNN for this op.
         images = t if t.shape.rank == 4 else tf.reshape(t, [-1, 1, 1, features])
         y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
             x=tf.cast(images, tf.float32),

@@ -7,10 +7,12 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.eager import context
-from tensorflow.python.framework import kernels
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable import base as trackable
@@ -104,6 +106,33 @@ def flat_caller(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Te
     """Calls a concrete function on tensors already known to match, without checking them again."""
     captured = function.captured_inputs
     return lambda tensors: function._call_flat(list(tensors), captured) or ()
+
+
+def eager_caller(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]:
+    """A quicker `flat_caller`, for eager calls whose results no tape needs to differentiate."""
+    atomic, captured = function._inference_function, list(function.captured_inputs)
+    name, count = atomic.name, len(function.outputs)
+
+    def run(tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        # This names the line of Python that made a failing op.
+        with atomic_function.InterpolateRuntimeError(atomic):
+            return context.context().call_function(name, [*tensors, *captured], count) or ()
+
+    return run
+
+
+def host_tensor(array: np.ndarray) -> tf.Tensor:
+    """An eager tensor that may share the array's memory. Unlike `tf.constant`, it runs no op."""
+    context.ensure_initialized()
+    return ops.EagerTensor(array, "/device:CPU:0")
+
+
+def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
+    """Makes the ops that read `old` read `new`, which must not depend on them."""
+    for op in old.consumers():
+        for index, tensor in enumerate(list(op.inputs)):
+            if tensor is old:
+                op._update_input(index, new)
 
 
 def plain_variable(value: tf.Tensor, name: str | None = None) -> tf.Variable:
