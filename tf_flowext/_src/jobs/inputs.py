@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.runtime import arguments, notices
+from tf_flowext._src.runtime import arguments, notices, tf_internals
 from tf_flowext._src.sharding import layouts, transfer
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import Sharded, on_each
@@ -37,6 +37,7 @@ class FixedTensorDef:
         op = "Placeholder"
         self.shape = arguments.integers(op, "shape", shape, minimum=1)
         self.dtype = arguments.dtype(op, dtype)
+        self._numpy_dtype = np.dtype(self.dtype.as_numpy_dtype)
         self.batch_axis = None
         if batch_axis is not None and self.shape:
             self.batch_axis = arguments.axis(op, "batch_axis", batch_axis, len(self.shape))
@@ -48,7 +49,7 @@ class FixedTensorDef:
     def tensors(self, who: str, value: Any, placement: Placement) -> list[tf.Tensor]:
         """Those tensors, from what the caller passed."""
         tensor = self._tensor(who, value)
-        if tensor.shape != self.shape:
+        if tuple(tensor.shape) != self.shape:
             raise ValueError(
                 f"{who} must have the declared shape {self.shape}, got {tuple(tensor.shape)}. For "
                 "sizes that vary, declare it with flow.typing.ListNumpy.Placeholder"
@@ -76,6 +77,9 @@ class FixedTensorDef:
         return Blob(value)
 
     def _tensor(self, who: str, value: Any) -> tf.Tensor:
+        # An array is always copied, because TensorFlow may keep the caller's buffer.
+        if type(value) is np.ndarray and value.dtype == self._numpy_dtype:
+            return tf_internals.host_tensor(value.copy())
         if isinstance(value, tf.Tensor) and value.dtype == self.dtype:
             return value
         try:
@@ -84,13 +88,12 @@ class FixedTensorDef:
             raise ValueError(f"{who} must be an array: {error}") from error
         if array.dtype.kind not in "biuf" and array.dtype != tf.bfloat16.as_numpy_dtype:
             raise TypeError(f"{who} must be an array of numbers, got {value!r:.80}")
-        # This copies even for the same dtype, because TensorFlow may keep the caller's buffer.
         with np.errstate(invalid="ignore"):
-            converted = array.astype(self.dtype.as_numpy_dtype, order="C")
+            converted = array.astype(self._numpy_dtype, order="C")
         if self.dtype.is_integer and converted.dtype != array.dtype and (converted != array).any():
             lost = array[converted != array].flat[0]
             raise ValueError(f"{who} is declared as {self.dtype.name}, which cannot hold {lost}")
-        return tf.convert_to_tensor(converted)
+        return tf_internals.host_tensor(converted)
 
 
 class MirroredTensorDef(FixedTensorDef):

@@ -167,7 +167,7 @@ class Job:
             accelerator = tensorrt.Accelerated(
                 self.name, concrete, self._options, trains, fed, accelerator
             )
-        run = accelerator.run if accelerator else tf_internals.flat_caller(concrete)
+        run = accelerator.run if accelerator else tf_internals.eager_caller(concrete)
         self._built = _Built(scope, concrete, noted, run, deliveries[-1], accelerator)
         self._session.releases.append(functools.partial(setattr, self, "_built", None))
         return self._built

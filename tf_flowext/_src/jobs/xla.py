@@ -30,7 +30,7 @@ class Compiled:
         self.whole: Any = None
         if not left_out and device_count <= 1:
             self.whole = tf.function(lambda *x: function(*x), autograph=False, jit_compile=True)
-            self._call = tf_internals.flat_caller(self.whole.get_concrete_function(*specs))
+            self._call = tf_internals.eager_caller(self.whole.get_concrete_function(*specs))
             # A compiled function runs where it is called, whatever the graph says inside.
             operations = function.graph.get_operations()
             self._device = next((op.device for op in operations if op.device), None)
