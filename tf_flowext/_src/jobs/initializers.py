@@ -25,6 +25,11 @@ class Initializer(abc.ABC):
 
     seed: int | None = None
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether every bit of every element is known to be 0."""
+        return False
+
     def bound_to(self, name: str, shape: Shape, dtype: tf.DType) -> "Initializer":
         """What initialises this variable. Raises if nothing can."""
         return self
@@ -39,6 +44,10 @@ class Constant(Initializer):
     """A scalar, or an array that broadcasts to the variable."""
 
     value: np.ndarray
+
+    @property
+    def is_zero(self) -> bool:
+        return not self.value.ndim and not any(self.value.tobytes())
 
     def bound_to(self, name: str, shape: Shape, dtype: tf.DType) -> Initializer:
         _require_fit(f"get_variable: {name!r}", self.value, dtype)

@@ -69,7 +69,8 @@ class Variable(chunks.Chunked, tf_internals.SavedInSlices):
         draw = functools.partial(initializer.elements, stream, dtype)
         with tf.init_scope():
             boxes = placement.boxes(shape, layout)
-            shards = on_each(placement, lambda box: _new_shard(draw, shape, box, name), boxes)
+            make = functools.partial(_new_shard, draw, shape, name, initializer.is_zero)
+            shards = on_each(placement, make, boxes)
             on_each(placement, _await_writes, shards)
         first = _Drawn(Size(shape), dtype, draw) if keeps_first else None
         return cls(name, Size(shape), dtype, placement, layout, tuple(shards), is_saved, first)
@@ -175,7 +176,7 @@ def _await_writes(shard: tf.Variable) -> None:
         tf.raw_ops.VariableShape(input=shard.handle, out_type=tf.int64).numpy()
 
 
-def _new_shard(draw: _Draw, shape: Shape, box: Box, name: str) -> tf.Variable:
+def _new_shard(draw: _Draw, shape: Shape, name: str, is_zero: bool, box: Box) -> tf.Variable:
     # A Keras optimizer picks variables by name. The slash keeps the graph's scopes out of it.
     name = re.sub(r"^[^A-Za-z0-9]|[^A-Za-z0-9_-]", ".", name) + "/"
     if math.prod(shape) <= _ELEMENTS_AT_ONCE:
@@ -183,7 +184,8 @@ def _new_shard(draw: _Draw, shape: Shape, box: Box, name: str) -> tf.Variable:
         return tf_internals.plain_variable(whole[_slices(box)] if any(box) else whole, name=name)
 
     shard = tf_internals.zeroed_variable(layouts.box_dims(shape, box), draw(0, 1).dtype, name)
-    fill(shard, draw, shape, box)
+    if not is_zero:
+        fill(shard, draw, shape, box)
     return shard
 
 
