@@ -12,6 +12,7 @@ from tests.kernels import batch_norm_reference as reference
 from tests.ops.jobs import differentiated, job_of, normal
 from tests.support import assert_close, keeper, plain_sgd, stored, variable
 from tf_flowext._src.jobs import session
+from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.sharding import traffic
 
 X, OTHER, DY = (normal(4, 3, 2, 5, seed=seed) for seed in range(3))
@@ -141,7 +142,8 @@ def test_stock_ops_stand_in(how):
     assert not [kind for kind in counts(job) if kind.startswith("Flowext")]
 
 
-def test_a_residual_network_in_nchw_transposes_only_its_input_and_filters():
+def test_a_residual_network_in_nchw_transposes_only_its_input_and_filters(monkeypatch):
+    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: True)
     job_steps.flow_job(job_steps.Workload((2, 3, 16, 16), 4, widths=(8,), depths=(2,)))
     job = session.default().pending["train"]
     found = counts(job)

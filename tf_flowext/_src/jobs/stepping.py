@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import backward, inputs, results, training
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.kernels import batch_norm_fusion
+from tf_flowext._src.kernels import batch_norm_fusion, convolution_gradients
 from tf_flowext._src.runtime import notices
 from tf_flowext._src.sharding import notes, strategies, transfer
 from tf_flowext._src.sharding.sharded import Sharded
@@ -70,8 +70,9 @@ def recorded(
         if step:
             with notes.because("the update"):
                 step.write(tensors[0] if trace.options.accumulation_steps > 1 else None, done)
-        if graph:
+        if graph and not (trace.options.xla or trace.options.tensorrt.enabled):
             batch_norm_fusion.fuse(graph, [*outputs, *gradients])
+            convolution_gradients.rewrite(graph)
     if len(watched) < len(trace.diff_watchers):
         notices.warn_once(
             f"a watch_diff in job {trace.job!r} will never fire: its blob does not lie between "

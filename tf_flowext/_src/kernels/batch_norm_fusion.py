@@ -1,17 +1,14 @@
 """Folds the sum and the ReLU that follow a native batch norm into it, forward and backward.
 
-This works on a finished graph, as TensorFlow's own remapper does. It changes which op computes a
-tensor and never what is computed, so it does not matter how the program spelt the ops, nor what
-else reads or differentiates by the tensors in between. Ops that are left unused never run.
+This is a pass over a finished graph: see `rewiring`.
 """
 
-import contextlib
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import batch_norm
+from tf_flowext._src.kernels import batch_norm, rewiring
 from tf_flowext._src.runtime import tf_internals
 
 _SUMS = ("Add", "AddV2", "AddN")
@@ -44,7 +41,7 @@ def _fuse_forward(relu: tf.Operation) -> None:
         )
         if is_plain and _can_merge(norm, source, relu):
             *shared, beta = norm.inputs
-            with _in_place_of(relu):
+            with rewiring.in_place_of(relu):
                 y = batch_norm.forward_op(shared, beta, addends, relu=True)
             tf_internals.redirect(relu.outputs[0], y)
             return
@@ -61,7 +58,7 @@ def _fuse_backward(
     if any(order.get(tensor.op, math.inf) >= order[mask] for tensor in shared):
         return
     dy, y = mask.inputs
-    with _in_place_of(op):
+    with rewiring.in_place_of(op):
         found = batch_norm.backward_op(shared, dy, [y], for_addend=len(passed.consumers()) > 1)
     for old, new in zip([*op.outputs[:3], passed], found, strict=False):
         tf_internals.redirect(old, new)
@@ -70,10 +67,3 @@ def _fuse_backward(
 def _can_merge(*operations: tf.Operation) -> bool:
     devices = {op.device for op in operations}
     return len(devices) == 1 and not any(op.control_inputs for op in operations)
-
-
-@contextlib.contextmanager
-def _in_place_of(op: tf.Operation) -> Iterator[None]:
-    """The name carries the notes that `explain()` reads."""
-    with op.graph.name_scope(f"{op.name}/"), op.graph.device(op.device):
-        yield

@@ -17,6 +17,7 @@ from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable import base as trackable
 from tensorflow.python.training.saving import saveable_object
+from tensorflow.python.util import _pywrap_util_port
 
 _xla_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("xla_graph", default=None)
 
@@ -95,6 +96,11 @@ def clustering_caller(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence
 def saving() -> bool:
     """Whether the graph being traced is going into a SavedModel."""
     return save_context.in_save_context()
+
+
+def uses_onednn() -> bool:
+    """Whether oneDNN's kernels replace TensorFlow's own on this machine's CPU."""
+    return _pywrap_util_port.IsMklEnabled()
 
 
 def global_seed() -> int | None:
