@@ -1,0 +1,134 @@
+// Times each kernel beside a device copy of its largest array, which is about its floor.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <functional>
+
+#include "cuda/check/harness.h"
+
+namespace flowext::check {
+namespace {
+
+using Work = std::function<cudaError_t()>;
+constexpr DType kFloat = DType::kFloat32;
+
+// The median of a few rounds, in microseconds for one call.
+double Time(const Options& options, const Work& work) {
+  const int rounds = options.small ? 1 : 5, calls = options.small ? 1 : 20;
+  cudaEvent_t start, stop;
+  Require(cudaEventCreate(&start), "timing");
+  Require(cudaEventCreate(&stop), "timing");
+  Require(work(), "launching");
+  std::vector<float> times(rounds);
+  for (float& milliseconds : times) {
+    Require(cudaEventRecord(start, Stream()), "timing");
+    for (int call = 0; call < calls; ++call) Require(work(), "launching");
+    Require(cudaEventRecord(stop, Stream()), "timing");
+    Require(cudaEventSynchronize(stop), "timing");
+    Require(cudaEventElapsedTime(&milliseconds, start, stop), "timing");
+  }
+  Require(cudaEventDestroy(start), "timing");
+  Require(cudaEventDestroy(stop), "timing");
+  std::sort(times.begin(), times.end());
+  return 1000.0 * times[rounds / 2] / calls;
+}
+
+void Report(const Options& options, const char* name, DType dtype, const std::string& shape,
+            const Device& largest, const Work& work) {
+  const Device spare(largest.dtype, largest.size);
+  const double kernel = Time(options, work), copy = Time(options, [&] {
+    return cudaMemcpyAsync(spare.data(), largest.data(), largest.size * SizeOf(largest.dtype),
+                           cudaMemcpyDeviceToDevice, Stream());
+  });
+  std::printf("%-32s %-9s %-20s %10.1f %10.1f %7.2f\n", name, NameOf(dtype), shape.c_str(), kernel,
+              copy, kernel / copy);
+}
+
+Array RandomIntegers(int64_t size, uint64_t limit) {
+  std::vector<int64_t> values(size);
+  for (int64_t& value : values) value = static_cast<int64_t>(RandomBits() % limit);
+  return Array::Integers(values);
+}
+
+void TimeTriangles(const Options& options, DType dtype) {
+  const int64_t matrices = options.small ? 2 : 256, side = options.small ? 8 : 512;
+  const std::string shape = Format("(%ld, %ld, %ld)", matrices, side, side);
+  const Array values = Array::Random(dtype, matrices * side * side, -2, 2);
+  const Device x(values), dy(values), out(dtype, x.size), stored(Array::Of(dtype, {2}));
+  const Device scalars(Array::Of(kFloat, {0.125f, -INFINITY})), words(RandomIntegers(2, 1000));
+  Report(options, "fused_scale_tril", dtype, shape, x, [&] {
+    return gpu::FusedScaleTril(
+        {dtype, matrices, side, side, 0, stored.data(), stored.data(), x.data(), out.data()},
+        Stream());
+  });
+  for (const bool backward : {false, true}) {
+    Report(options, backward ? "causal_softmax, backward" : "causal_softmax", dtype, shape, x, [&] {
+      return gpu::CausalSoftmax({dtype, matrices, side, side, 0, scalars.data<float>(),
+                                 scalars.data<float>() + 1, 0.1f, 1 / 0.9f, words.data<uint64_t>(),
+                                 0, x.data(), backward ? dy.data() : nullptr, out.data()},
+                                Stream());
+    });
+  }
+}
+
+void TimeClasses(const Options& options, DType dtype) {
+  const int64_t batch = options.small ? 4 : 512, features = batch;
+  const int64_t classes = options.small ? 30 : 100000;
+  const std::string wide = Format("(%ld, %ld)", batch, classes);
+  const std::string tall = Format("(%ld, %ld)", classes, features);
+  // One array serves as the cosines, the centers and the logits.
+  const Array values = Array::Random(dtype, batch * classes, -1, 1);
+  const Device x(values), dy(values), out(dtype, x.size), units(kFloat, x.size);
+  const Device labels(RandomIntegers(batch, classes)), rows(RandomIntegers(classes, classes));
+  const Device each(Array::Random(kFloat, 3 * batch, 0.5f, 1));
+  for (const bool backward : {false, true}) {
+    const char* name = backward ? "combined_margin_loss, backward" : "combined_margin_loss";
+    Report(options, name, dtype, wide, x, [&] {
+      return gpu::CombinedMarginLoss({dtype, batch, classes, labels.data<int64_t>(), each.data(),
+                                      x.data(), backward ? dy.data() : nullptr, out.data()},
+                                     Stream());
+    });
+  }
+  const gpu::CenterArgs centers{dtype, classes, features, classes, x.data(), rows.data<int64_t>()};
+  Report(options, "head: unit centers", dtype, tall, units,
+         [&] { return gpu::UnitCenters(centers, units.data<float>(), Stream()); });
+  Report(options, "head: unit centers, backward", dtype, tall, units,
+         [&] { return gpu::UnitCentersGrad(centers, units.data<float>(), out.data(), Stream()); });
+  if (dtype != kFloat) return;
+
+  const gpu::ScoreArgs scores{batch, classes, x.data<float>(), labels.data<int64_t>()};
+  const Device others(kFloat, batch), target(kFloat, batch);
+  const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
+  Report(options, "head: class scores", dtype, wide, x, [&] {
+    return gpu::ClassScores(scores, others.data<float>(), target.data<float>(),
+                            scratch.data<float>(), Stream());
+  });
+  Report(options, "head: class scores, backward", dtype, wide, x, [&] {
+    return gpu::ClassScoresGrad(scores, others.data<float>(), each.data<float>(),
+                                each.data<float>(), out.data<float>(), Stream());
+  });
+
+  const Device all(Array::Integers({10 * classes})), bits(RandomIntegers(classes, INT64_MAX));
+  const Device mapped(DType::kInt64, batch), sampled(DType::kInt64, classes);
+  const Device table(DType::kInt64, gpu::SampleScratchSize(batch, classes));
+  Report(options, "partial_fc_sample", DType::kInt64, Format("%ld of %ld", classes, 10 * classes),
+         bits, [&] {
+           return gpu::PartialFcSample({classes, batch, all.data<int64_t>(), labels.data<int64_t>(),
+                                        bits.data<int64_t>(), mapped.data<int64_t>(),
+                                        sampled.data<int64_t>(), table.data<int64_t>()},
+                                       Stream());
+         });
+}
+
+}  // namespace
+
+void PrintTimings(const Options& options) {
+  std::printf("\n%-32s %-9s %-20s %10s %10s %7s\n", "kernel", "dtype", "shape", "kernel us",
+              "copy us", "ratio");
+  for (const DType dtype : kFloats) {
+    TimeTriangles(options, dtype);
+    TimeClasses(options, dtype);
+  }
+}
+
+}  // namespace flowext::check
