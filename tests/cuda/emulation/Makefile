@@ -12,6 +12,8 @@ STAND_INS := $(shell find $(EMULATION) -name '*.h')
 RUNTIME := $(EMULATED)/emulator.o $(KERNELS:%=$(EMULATED)/%.o)
 PROGRAM := $(RUNTIME) $(CHECKS:%=$(EMULATED)/check/%.o) $(REFERENCE)
 
+.SECONDARY:
+
 $(EMULATED)/cuda-check: $(PROGRAM)
 	$(CXX) -pthread $^ -o $@
 
@@ -20,7 +22,7 @@ $(MUTANT)/cuda-check: $(PROGRAM)
 	$(subst -I$(SOURCES),-I$(MUTANT) -I$(SOURCES),$(HOST)) $(TRAPS) -x c++ $(MUTANT)/cuda/$(KERNEL).cu \
 		-x none $(filter-out $(EMULATED)/$(KERNEL).o,$^) -pthread -o $@
 
-$(EMULATED)/libflowext_cuda.so: $(SOURCES)/cuda/glue/ops.cc $(RUNTIME) $(HEADERS) $(STAND_INS)
+$(EMULATED)/tensorflow-%.so: $(SOURCES)/cuda/glue/ops.cc $(RUNTIME) $(HEADERS) $(STAND_INS)
 	$(HOST) -DNDEBUG -w $(TF_COMPILE_FLAGS) -shared $< $(RUNTIME) $(TF_LINK_FLAGS) \
 		-Wl,--version-script=$(SOURCES)/exports.map -o $@
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import devices, library
+from tf_flowext._src.runtime import cuda_library, devices, library
 from tf_flowext._src.runtime.version import __version__
 
 
@@ -42,4 +42,8 @@ def _facts() -> dict[str, object]:
         )
     else:
         facts["native library"] = f"not loaded, because {library.failure()}"
+    if cuda := cuda_library.load():
+        facts["CUDA library"] = f"loaded from {cuda_library.path()}, for {cuda.stamp.architectures}"
+    else:
+        facts["CUDA library"] = f"not loaded, because {cuda_library.failure()}"
     return facts | {"threads": devices.thread_count()}

@@ -88,7 +88,9 @@ def causal_softmax_from(
 
     def run(name: str, composite: dispatch.TensorFunction, x: tf.Tensor, *dy: tf.Tensor) -> Any:
         native = functools.partial(_native, name, **settings)
-        result = route.run(native, functools.partial(composite, **settings), x, *constants, *dy)
+        cuda = functools.partial(dispatch.cuda_op, name, **settings, boost=1 / (1 - rate))
+        plain = functools.partial(composite, **settings)
+        result = route.run(native, plain, x, *constants, *dy, cuda=cuda)
         result.set_shape(x.shape)
         return result
 

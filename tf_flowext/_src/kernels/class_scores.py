@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import class_scores_composite, dispatch
+from tf_flowext._src.kernels import class_scores_composite, class_scores_cuda, dispatch
 from tf_flowext._src.runtime import library
 
 OP = class_scores_composite.OP
@@ -60,7 +60,10 @@ class ForwardPass:
 
         def backward(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
             inputs = (embeddings, centers, self.labels, self.others, self.logits, *d)
-            return self.route.run(native, composite, *inputs)
+            cuda = _on_gpu(
+                class_scores_cuda.backward, self.route, self.rows, for_centers=for_centers
+            )
+            return self.route.run(native, composite, *inputs, cuda=cuda)
 
         def composite(*inputs: tf.Tensor) -> Any:
             return class_scores_composite.backward(
@@ -136,13 +139,20 @@ def of_rows(
             "inter-class filtering"
         )
     route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
-    if rows is not None and route is not dispatch.Route.NATIVE:
+    if rows is not None and route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
         centers, rows = tf.gather(centers, rows), None
     return _scores(route, embeddings, centers, rows, labels, backward, ceiling)
 
 
 def _row_input(rows: tf.Tensor | None) -> tf.Tensor:
     return tf.zeros([0], tf.int64) if rows is None else rows
+
+
+def _on_gpu(
+    stages: dispatch.TensorFunction, route: dispatch.Route, rows: tf.Tensor | None, **rest: Any
+) -> dispatch.TensorFunction:
+    # On an open route the two passes may land on different devices, whose logits are not alike.
+    return functools.partial(stages, rows=rows, keeps_logits=route is dispatch.Route.CUDA, **rest)
 
 
 def _scores(
@@ -161,7 +171,9 @@ def _scores(
     @tf.custom_gradient
     def differentiable(embeddings: tf.Tensor, centers: tf.Tensor) -> Any:
         composite = functools.partial(class_scores_composite.forward, ceiling=ceiling)
-        others, target, logits = route.run(native, composite, embeddings, centers, labels)
+        cuda = _on_gpu(class_scores_cuda.forward, route, rows)
+        inputs = (embeddings, centers, labels)
+        others, target, logits = route.run(native, composite, *inputs, cuda=cuda)
         others.set_shape(embeddings.shape[:1])
         target.set_shape(embeddings.shape[:1])
         done = ForwardPass(route, embeddings, centers, rows, labels, others, logits, ceiling)

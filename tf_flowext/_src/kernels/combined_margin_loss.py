@@ -47,7 +47,8 @@ def combined_margin_loss(
 
     def backward(cosines: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         native = functools.partial(dispatch.native_op, f"{_OP}_grad")
-        return route.run(native, _composite_gradient, cosines, labels, margins, dy)
+        cuda = functools.partial(dispatch.cuda_op, f"{_OP}_grad")
+        return route.run(native, _composite_gradient, cosines, labels, margins, dy, cuda=cuda)
 
     def plain_backward(cosines: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return _composite_gradient(cosines, labels, margins, dy)
@@ -55,7 +56,8 @@ def combined_margin_loss(
     @tf.custom_gradient
     def differentiable(cosines: tf.Tensor) -> Any:
         native = functools.partial(dispatch.native_op, _OP)
-        logits = route.run(native, _composite, cosines, labels, margins)
+        cuda = functools.partial(dispatch.cuda_op, _OP)
+        logits = route.run(native, _composite, cosines, labels, margins, cuda=cuda)
         logits.set_shape(cosines.shape)
         return logits, lambda dy: dispatch.differentiate_as(plain_backward, backward, cosines, dy)
 

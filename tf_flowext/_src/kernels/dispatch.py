@@ -5,17 +5,33 @@ import contextvars
 import enum
 import os
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments, devices, library, notices, tf_internals
+from tf_flowext._src.runtime import (
+    arguments,
+    cuda_library,
+    devices,
+    library,
+    notices,
+    tf_internals,
+)
 
 TensorFunction = Callable[..., Any]
 _Function = TypeVar("_Function", bound=TensorFunction)
 
 _OPTIONS = ("auto", "native", "tensorflow")
+_CUDA_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
+# The ops that have CUDA kernels, and for which dtypes of their operand.
+_CUDA_DTYPES = {
+    "causal_softmax": _CUDA_FLOATS,
+    "combined_margin_loss": _CUDA_FLOATS,
+    "fused_scale_tril": _CUDA_FLOATS,
+    "margin_softmax_loss": _CUDA_FLOATS,
+    "partial_fc_sample": (tf.int64,),
+}
 _setting: contextvars.ContextVar[str | None] = contextvars.ContextVar("setting", default=None)
 _final_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("final_graph", default=None)
 
@@ -63,14 +79,27 @@ class Route(enum.Enum):
     COMPOSITE = "tensorflow"
     # The graph holds the composite, and TensorFlow swaps in the native op if it lands on a CPU.
     EITHER = "either"
+    CUDA = "cuda"
+    # As EITHER, and it swaps in the CUDA kernels on a GPU.
+    ANY = "any"
 
-    def run(self, native: TensorFunction, composite: TensorFunction, *inputs: tf.Tensor) -> Any:
-        """Calls one of two functions with the same signature. The result has no gradient."""
+    def run(
+        self,
+        native: TensorFunction,
+        composite: TensorFunction,
+        *inputs: tf.Tensor,
+        cuda: TensorFunction | None = None,
+    ) -> Any:
+        """Calls one of some functions with the same signature. The result has no gradient."""
         inputs = tuple(tf.stop_gradient(tensor) for tensor in inputs)
-        if self is Route.EITHER:
-            outputs = _run_with_twin(native, composite, inputs)
+        on_gpu = cuda if cuda and self in (Route.CUDA, Route.ANY) else composite
+        if self in (Route.EITHER, Route.ANY):
+            twins = {"CPU": native} if library.load() else {}
+            if self is Route.ANY:
+                twins[cuda_library.DEVICE] = on_gpu
+            outputs = _run_with_twins(twins, composite, inputs)
         else:
-            outputs = (native if self is Route.NATIVE else composite)(*inputs)
+            outputs = (native if self is Route.NATIVE else on_gpu)(*inputs)
         return tf.nest.map_structure(tf.stop_gradient, outputs)
 
 
@@ -81,22 +110,54 @@ def choose(op: str, operand: tf.Tensor | None = None) -> Route:
         return Route.COMPOSITE
     eager = tf.executing_eagerly()
     kind = devices.kind_of(operand.device if eager and operand is not None else _graph_device())
+    dtype = None if operand is None else operand.dtype
+    is_final = kind is not None and _final_graph.get() is tf.compat.v1.get_default_graph()
+    settled = eager or is_final or wanted == "native"
+    obstacle: str | None
     if tf_internals.compiling_with_xla():
         obstacle = "XLA cannot compile it"
     elif tf_internals.saving():
         obstacle = "a SavedModel must hold stock ops only"
+    elif kind == cuda_library.DEVICE:
+        if not (obstacle := _cuda_obstacle(op, dtype)):
+            return Route.CUDA if settled else Route.ANY
     elif kind not in (None, "CPU"):
         obstacle = f"it has no {kind} kernel"
     elif failure := library.failure():
         obstacle = f"the native library is missing, because {failure}"
         if wanted == "auto":
             notices.warn_once(f"using slower stock TensorFlow ops: {obstacle}")
+    elif settled:
+        return Route.NATIVE
     else:
-        settled = kind == "CPU" and _final_graph.get() is tf.compat.v1.get_default_graph()
-        return Route.NATIVE if eager or settled or wanted == "native" else Route.EITHER
+        return Route.EITHER if kind or _cuda_obstacle(op, dtype) else Route.ANY
     if wanted == "native":
         raise RuntimeError(f'{op}: the "native" implementation was asked for, but {obstacle}')
     return Route.COMPOSITE
+
+
+def has_cuda_kernel(op: str, dtype: tf.DType) -> bool:
+    """Whether `op`, outside XLA, would run its CUDA kernel on this machine's GPUs."""
+    return setting() != "tensorflow" and not _cuda_obstacle(op, dtype)
+
+
+def _cuda_obstacle(op: str, dtype: tf.DType | None) -> str | None:
+    if op not in _CUDA_DTYPES or dtype is None:
+        return "it has no GPU kernel"
+    if dtype not in _CUDA_DTYPES[op]:
+        return f"it has no GPU kernel for {dtype.name}"
+    if not tf.config.get_visible_devices(cuda_library.DEVICE):
+        return "this machine has no GPU"
+    if failure := cuda_library.failure():
+        if cuda_library.is_expected():
+            notices.warn_once(f"using stock TensorFlow ops on GPUs: {failure}")
+        return f"it has no GPU kernel, because {failure}"
+    return None
+
+
+def cuda_op(name: str, *inputs: Any, **attributes: Any) -> Any:
+    """Calls the raw op `flowext_cuda_<name>`."""
+    return getattr(cuda_library.require().ops, f"flowext_cuda_{name}")(*inputs, **attributes)
 
 
 def native_op(name: str, *inputs: Any, **attributes: Any) -> Any:
@@ -135,9 +196,10 @@ def _graph_device() -> str:
     return "" if tf.executing_eagerly() else tf.no_op().device
 
 
-def _run_with_twin(
-    native: TensorFunction, composite: TensorFunction, inputs: Sequence[tf.Tensor]
+def _run_with_twins(
+    twins: Mapping[str, TensorFunction], composite: TensorFunction, inputs: Sequence[tf.Tensor]
 ) -> Any:
+    """`twins` holds what replaces the composite on each kind of device."""
     # Grappler may swap any two functions with one interface name, so each call site has its own.
     interface = f"flowext_{uuid.uuid4().hex}"
 
@@ -149,5 +211,7 @@ def _run_with_twin(
         wrapped = tf.function(flowext_kernel, autograph=False, experimental_attributes=attributes)
         return wrapped.get_concrete_function(*inputs)
 
-    traced(native, "CPU").add_to_graph()
-    return traced(composite, "GPU")(*inputs)
+    for device, twin in twins.items():
+        traced(twin, device).add_to_graph()
+    # No device is of this kind, so nothing is swapped for the composite.
+    return traced(composite, "OTHER")(*inputs)

@@ -60,6 +60,7 @@ def _tril(
     route: dispatch.Route, x: tf.Tensor, diagonal: int, fill_value: tf.Tensor, scale: tf.Tensor
 ) -> tf.Tensor:
     native = functools.partial(dispatch.native_op, _OP, diagonal=diagonal)
+    cuda = functools.partial(dispatch.cuda_op, _OP, diagonal=diagonal)
     composite = functools.partial(_composite, diagonal=diagonal)
 
     @tf.custom_gradient
@@ -67,7 +68,7 @@ def _tril(
         def gradient(dy: Any) -> tf.Tensor:
             return _tril(route, tf.convert_to_tensor(dy), diagonal, tf.zeros_like(scale), scale)
 
-        y = route.run(native, composite, x, fill_value, scale)
+        y = route.run(native, composite, x, fill_value, scale, cuda=cuda)
         y.set_shape(x.shape)
         return y, gradient
 

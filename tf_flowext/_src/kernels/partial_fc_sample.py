@@ -76,6 +76,7 @@ def sample_classes(
         labels,
         tf.convert_to_tensor(classes, tf.int64),
         stream.bits(num_sample),
+        cuda=lambda *inputs: tuple(dispatch.cuda_op(_OP, *inputs)),
     )
     mapped.set_shape(labels.shape)
     sampled.set_shape([known])

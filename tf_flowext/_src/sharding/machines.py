@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import library
+from tf_flowext._src.runtime import cuda_library, library
 
 Task = tuple[str, int]
 
@@ -64,6 +64,7 @@ def cluster_spec(machines: Sequence[Machine]) -> tf.train.ClusterSpec:
 def serve(own: Machine) -> tf.distribute.Server:
     """Starts a server that runs the native kernels. It listens on every interface."""
     library.load()
+    cuda_library.load()
     try:
         return tf.distribute.Server(cluster_spec([own]), *own.task, protocol="grpc")
     except tf.errors.OpError as error:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_flowext._src.keras.head.replicas import OP
 from tf_flowext._src.keras.head.state import Shard, State
-from tf_flowext._src.kernels import checks, class_scores, margin_variants, philox
+from tf_flowext._src.kernels import checks, class_scores, dispatch, margin_variants, philox
 from tf_flowext._src.kernels.margin_softmax import Examples
 from tf_flowext._src.kernels.partial_fc_sample import sample_classes
 from tf_flowext._src.ops.margin import local_labels
@@ -94,6 +94,11 @@ class Forward:
             shard.draws.assign_add(1)
         losses = batch.losses(merged(scores), classes, self.margin.penalize)
         return Outcome(tf.ensure_shape(losses, labels.shape), labels, is_nearest)
+
+    def has_cuda_kernels(self) -> bool:
+        """Whether a training step on this machine's GPUs would run them, outside XLA."""
+        is_plain = self.interclass_threshold is None and not self.state.has_sub_centers
+        return is_plain and dispatch.has_cuda_kernel(class_scores.OP, self.state.dtype)
 
     def _checked(self, embeddings: Any, labels: Any) -> tuple[tf.Tensor, tf.Tensor]:
         x = checks.tensor(OP, "embeddings", embeddings, checks.FLOATS)

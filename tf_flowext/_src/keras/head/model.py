@@ -68,9 +68,15 @@ class PartialFCModel(keras.Model):
         weighted_metrics: Any = None,
         **kwargs: Any,
     ) -> None:
-        """As Keras's, but with no loss. The one metric is `"accuracy"`, from the plain cosines."""
+        """As Keras's, but with no loss. The one metric is `"accuracy"`, from the plain cosines.
+
+        `jit_compile="auto"` leaves XLA off where the head would run its CUDA kernels.
+        """
         if loss is not None or kwargs.get("loss_weights") is not None:
             raise ValueError(f"{OP}: the head is the loss, so compile without one; got {loss!r}")
+        # XLA would replace the CUDA kernels with the composite.
+        if kwargs.get("jit_compile", "auto") == "auto" and self.head._forward.has_cuda_kernels():
+            kwargs["jit_compile"] = False
         with self.distribute_strategy.scope():
             optimizer, means = keras.optimizers.get(optimizer), Metrics(metrics, weighted_metrics)
             if optimizer is not None:

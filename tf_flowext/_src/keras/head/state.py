@@ -52,6 +52,7 @@ class State:
             )
         self.dtype, self.shards = dtype, dict[int, Shard]()
         self._leading = (classes, sub_centers) if sub_centers > 1 else (classes,)
+        self.has_sub_centers = sub_centers > 1
         self._key = key
         # Those of the last optimizer to take a step. A traced step may still need them.
         self.slots_in_use: Sequence[str] | None = None
