@@ -3,14 +3,14 @@ PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
 LIBRARY := tf_flowext/_src/runtime/libflowext.so
-NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h') custom_ops/build.py custom_ops/exports.map
+NATIVE_SOURCES := $(shell find custom_ops -path custom_ops/cuda -prune -o \( -name '*.cc' -o -name '*.h' \) -print) custom_ops/build.py custom_ops/exports.map
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-newest test-oldest test-full lint bench clean
+.PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -37,6 +37,10 @@ lint: $(VENV)/lint.stamp
 
 bench: $(VENV)/bench.stamp $(LIBRARY)
 	@$(VENV)/bin/python -m benchmarks.head $(ARGS)
+
+# Needs nvcc and a C++ compiler, and no virtual environment.
+cuda-check:
+	@$(MAKE) --no-print-directory -s -C custom_ops/cuda/check
 
 clean:
 	rm -rf $(VENV) $(OLDEST) $(LIBRARY) build *.egg-info

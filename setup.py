@@ -2,12 +2,14 @@
 
 import os
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.build_py import build_py
 
 native = runpy.run_path(str(Path(__file__).parent / "custom_ops" / "build.py"))
 
@@ -34,6 +36,21 @@ class BuildNative(build_ext):
             reason.write_text(str(error), encoding="utf-8")
 
 
+class WithCudaSources(build_py):
+    """Ships what `tf-flowext build-cuda` compiles. An editable install uses the checkout's."""
+
+    def run(self) -> None:
+        super().run()
+        if self.editable_mode:
+            return
+        root, shipped = native["ROOT"], Path(self.build_lib, "tf_flowext/_src/runtime/custom_ops")
+        shutil.rmtree(shipped, ignore_errors=True)
+        shutil.copytree(root / "cuda", shipped / "cuda", ignore=shutil.ignore_patterns("check"))
+        (shipped / "cpu").mkdir()
+        for file in [root / "exports.map", *root.glob("cpu/*.h")]:
+            shutil.copy(file, shipped / file.relative_to(root))
+
+
 class PlatformWheel(bdist_wheel):
     """The library does not use Python's C API, so one wheel serves every Python."""
 
@@ -43,5 +60,5 @@ class PlatformWheel(bdist_wheel):
 
 setup(
     ext_modules=[Extension("tf_flowext._src.runtime.libflowext", sources=[], optional=True)],
-    cmdclass={"build_ext": BuildNative, "bdist_wheel": PlatformWheel},
+    cmdclass={"build_ext": BuildNative, "build_py": WithCudaSources, "bdist_wheel": PlatformWheel},
 )

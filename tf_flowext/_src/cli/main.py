@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tf_flowext._src.cli import checkpoint, info, ofrecord, run, trt, worker
+from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, run, trt, worker
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.runtime import arguments
 from tf_flowext._src.runtime.version import __version__
@@ -73,6 +73,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--machine", type=_at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
     add("--port", type=_at_least(1), help="the port to listen on (default: TF_CONFIG)")
 
+    build_cuda.add_to(commands)
     checkpoint.add_to(commands)
     ofrecord.add_to(commands, _at_least)
     trt.add_to(commands)
