@@ -33,6 +33,8 @@ def run(options: argparse.Namespace) -> None:
     head = (
         f"native ({library.require().instruction_set})" if model.head_is_native() else "tensorflow"
     )
+    if model.head_is_native("FlowextCudaClassScores"):
+        head = "native (CUDA)"
     print(f"implementation: {head}, sample rate {options.sample_rate:g}", flush=True)
 
     losses = _train(model, task, options)

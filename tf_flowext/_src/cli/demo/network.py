@@ -67,7 +67,7 @@ class Network:
         model.AddFunction(self.predict).AddSignature("embed").Output("embeddings", "output_0")
         model.Save()
 
-    def head_is_native(self) -> bool:
+    def head_is_native(self, kernel: str = "FlowextMarginSoftmax") -> bool:
         """Whether the traced graph holds the native kernel."""
         graph: tf.Graph = self.train.graph
-        return any(op.type == "FlowextMarginSoftmax" for op in graph.get_operations())
+        return any(op.type == kernel for op in graph.get_operations())
