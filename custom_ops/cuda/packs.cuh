@@ -56,7 +56,8 @@ struct alignas(N * sizeof(S)) Pack {
 // Bit k says whether `j + k` is in [0, size).
 template <int N>
 __device__ inline unsigned Inside(int64_t j, int64_t size) {
-  const int begin = static_cast<int>(Clamp(-j, 0, N)), end = static_cast<int>(Clamp(size - j, 0, N));
+  const int begin = static_cast<int>(Clamp(-j, 0, N));
+  const int end = static_cast<int>(Clamp(size - j, 0, N));
   return ((1u << end) - 1) & ~((1u << begin) - 1);
 }
 

@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kBlock) PlacePositives(Work work) {
   }
 }
 
-// Step i draws a rank among the negatives from [0, top + i], and takes top + i if its draw is taken.
+// Step i draws a rank among the negatives from [0, top + i], and takes top + i if that is taken.
 // The table holds, for each rank that is drawn, the first step to draw it.
 class Floyd {
  public:

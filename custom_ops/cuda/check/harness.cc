@@ -65,7 +65,9 @@ uint64_t RandomBits() {  // SplitMix64.
   return z ^ z >> 31;
 }
 
-float Uniform(float low, float high) { return low + (high - low) * (RandomBits() >> 40) * 0x1p-24f; }
+float Uniform(float low, float high) {
+  return low + (high - low) * (RandomBits() >> 40) * 0x1p-24f;
+}
 
 Array Array::Random(DType dtype, int64_t size, float low, float high) {
   Array array(dtype, size);

@@ -43,7 +43,7 @@ class Array {
   std::vector<char> bytes_;
 };
 
-// A device array between two fences of NaN: a stray read spoils a result, and a stray write is seen.
+// A device array between two fences of NaN: a stray read spoils a result, and a stray write shows.
 class Device {
  public:
   // It starts `shift` elements past an aligned address.

@@ -114,7 +114,8 @@ void CheckMissingRows(DType dtype) {
   Require(gpu::UnitCentersGrad(args, d_units.data<float>(), d_centers.data(), Stream()),
           "launching");
   Expect("units", units.Read(), Array::Of(kFloat, {NAN, NAN, 0, 1, NAN, NAN, NAN, NAN}), 0);
-  Expect("d_centers", d_centers.Read(), Array::Of(dtype, {NAN, NAN, 0.5f, 0, NAN, NAN, NAN, NAN}), 0);
+  const Array slopes = Array::Of(dtype, {NAN, NAN, 0.5f, 0, NAN, NAN, NAN, NAN});
+  Expect("d_centers", d_centers.Read(), slopes, 0);
 }
 
 // More segments than a warp has threads, which takes too many classes for an emulated whole head.

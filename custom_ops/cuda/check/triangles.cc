@@ -149,7 +149,9 @@ void CheckCausal(const Options& options) {
   size_t turn = 0;  // Five settings take turns with four layouts, so each meets each.
   for (const DType dtype : kFloats) {
     for (const Shape& shape : Shapes(options, dtype)) {
-      for (const Softmax& how : kSoftmaxes) CheckCausalCase(dtype, shape, kLayouts[turn++ % 4], how);
+      for (const Softmax& how : kSoftmaxes) {
+        CheckCausalCase(dtype, shape, kLayouts[turn++ % 4], how);
+      }
     }
   }
 }

@@ -62,12 +62,16 @@ struct View {
   T* data() const { return static_cast<T*>(address); }
 
   const View& RequireRank(size_t rank) const {
-    if (shape.size() != rank) Reject(name, " must have rank ", rank, ", got shape ", ToString(shape));
+    if (shape.size() != rank) {
+      Reject(name, " must have rank ", rank, ", got shape ", ToString(shape));
+    }
     return *this;
   }
 
   const View& RequireShape(const Shape& wanted) const {
-    if (shape != wanted) Reject(name, " must have shape ", ToString(wanted), ", got ", ToString(shape));
+    if (shape != wanted) {
+      Reject(name, " must have shape ", ToString(wanted), ", got ", ToString(shape));
+    }
     return *this;
   }
 
@@ -112,7 +116,8 @@ class Context {
   // It may be dropped once the launch is queued: TensorFlow reuses memory in the stream's order.
   tensorflow::Tensor Scratch(DType dtype, int64_t size) const {
     tensorflow::Tensor tensor;
-    Check(context_->allocate_temp(static_cast<tensorflow::DataType>(dtype), Checked({size}), &tensor));
+    const auto type = static_cast<tensorflow::DataType>(dtype);
+    Check(context_->allocate_temp(type, Checked({size}), &tensor));
     return tensor;
   }
 
@@ -144,7 +149,8 @@ class Kernel : public tensorflow::OpKernel {
     try {
       body();
     } catch (const absl::Status& status) {
-      where->SetStatus(absl::Status(status.code(), absl::StrCat(Op::kName, ": ", status.message())));
+      const std::string message = absl::StrCat(Op::kName, ": ", status.message());
+      where->SetStatus(absl::Status(status.code(), message));
     }
   }
 

@@ -1,7 +1,7 @@
 // Runs a grid on the CPU: one block at a time, with a fiber for each of its threads.
 //
 // The schedule is as unkind as CUDA allows. Blocks, warps and lanes start in a seeded random order,
-// and a warp runs on alone until a barrier stops it, so a missing barrier gives a wrong result. Half
+// and a warp runs on alone until a barrier stops it, so a missing barrier spoils a result. Half
 // the launches get at most three blocks, which takes the kernels round their outer loops. A barrier
 // or a shuffle that only some threads reach ends the program.
 #undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
@@ -143,7 +143,7 @@ void Barrier(int line) { Suspend(State::kAtBarrier, line); }
 void Yield() { Suspend(State::kReady, 0); }
 
 uint64_t Shuffle(unsigned mask, uint64_t bits, int distance) {
-  if (mask != ~0u || distance < 0 || distance >= 32) Fail("only whole warps' shuffles are emulated");
+  if (mask != ~0u || distance < 0 || distance >= 32) Fail("only a whole warp may shuffle");
   fibers[threadIdx.x].offered = bits;
   Suspend(State::kAtShuffle, distance);
   return fibers[threadIdx.x].received;
