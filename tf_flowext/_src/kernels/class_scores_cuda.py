@@ -20,8 +20,12 @@ class _Chunks:
     def __init__(self, centers: tf.Tensor, rows: tf.Tensor | None, labels: tf.Tensor) -> None:
         known = (centers if rows is None else rows).shape[0]
         self.is_single = known is not None and known <= CHUNK_CLASSES
-        self._rows = tf.range(tf.shape(centers, tf.int64)[0]) if rows is None else rows
-        self._centers, self._labels = centers, labels
+        if rows is None and known is not None:
+            rows = tf.range(known, dtype=tf.int64)
+        elif rows is None:
+            # An int64 size would be sliced on the device, and the host would wait to read it back.
+            rows = tf.cast(tf.range(tf.shape(centers)[0]), tf.int64)
+        self._centers, self._rows, self._labels = centers, tf.convert_to_tensor(rows), labels
 
     def count(self) -> tf.Tensor:
         return tf.maximum(-(-tf.size(self._rows) // CHUNK_CLASSES), 1)
