@@ -32,10 +32,16 @@ def spelt_out(x, labels, rate=1):
     return flow.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 
+def unfused(*arguments):
+    return spelt_out(*arguments)
+
+
 def make_job(head, rate=1):
     flow.config.cpu_device_num(DEVICES)
+    config = flow.FunctionConfig()
+    config.enable_fuse_head(head is not unfused)
 
-    @flow.global_function("train")
+    @flow.global_function("train", config)
     def train(x: placeholder(X), labels: placeholder(LABELS)) -> flow.typing.Numpy:
         loss = head(x + variable("shift", np.zeros(FEATURES, np.float32)), labels, rate)
         flow.optimizer.SGD(0.5).minimize(loss)
@@ -45,7 +51,7 @@ def make_job(head, rate=1):
     return train
 
 
-@pytest.mark.parametrize("head", [fused, spelt_out])
+@pytest.mark.parametrize("head", [fused, spelt_out, unfused])
 def test_each_shards_products_run_on_its_own_device(implementation, head):
     job = make_job(head)
     with executed.partitions() as graphs:
@@ -59,7 +65,10 @@ def test_each_shards_products_run_on_its_own_device(implementation, head):
         if "MatMul" in node.op or node.op.startswith("FlowextMarginSoftmax"):
             products[executed.device_index(node)].append("gradients" in node.name)
     # The fused kernel makes both backward products in one op. Its composite redoes the logits.
-    backward = 2 if head is spelt_out else {"native": 1, "tensorflow": 3}[implementation]
+    backward = {
+        "native": 2 if head is unfused else 1,
+        "tensorflow": 3 if head is fused else 2,
+    }[implementation]
     found = {device: sorted(passes) for device, passes in products.items()}
     assert found == {device: [False] + [True] * backward for device in range(DEVICES)}
 
@@ -72,7 +81,7 @@ def test_each_shards_products_run_on_its_own_device(implementation, head):
 
 
 @pytest.mark.parametrize("rate", [1, 0.4])
-@pytest.mark.parametrize("head", [fused, spelt_out])
+@pytest.mark.parametrize("head", [fused, spelt_out, unfused])
 def test_no_tensor_has_all_the_classes(implementation, head, rate):
     job = make_job(head, rate)
     with executed.partitions() as graphs:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import blob, distribute, integers, precision
+from tf_flowext._src.jobs import blob, calls, distribute, integers, precision
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.blob import Blob, Origin, Repeated
 from tf_flowext._src.kernels import dispatch
@@ -28,7 +28,7 @@ _REARRANGING = frozenset(["expand_dims", "flatten", "reshape", "squeeze", "trans
 
 
 def public(function: _Function) -> _Function:
-    """Marks a `flow.*` op. In a job, its `name` argument then names its result."""
+    """Marks a `flow.*` op. A job records its calls, and its `name` argument names its result."""
     parameters = list(inspect.signature(function).parameters)
     position = parameters.index("name") if "name" in parameters else len(parameters)
 
@@ -38,8 +38,10 @@ def public(function: _Function) -> _Function:
         if not isinstance(name, str | None):
             raise TypeError(f"{function.__name__}: name must be a string, got {name!r}")
         result = function(*args, **kwargs)
-        if name and isinstance(result, Blob) and (trace := tracing.current()):
-            trace.named.setdefault(trace.full_name(name), result)
+        if trace := tracing.current():
+            calls.record(trace, function, args, kwargs, result)
+            if name and isinstance(result, Blob):
+                trace.named.setdefault(trace.full_name(name), result)
         return result
 
     return cast(_Function, dispatch.without_autograph(op))

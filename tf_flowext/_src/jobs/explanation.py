@@ -8,11 +8,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.jobs.fusion.rewriting import Fusion
+from tf_flowext._src.jobs.stepping import Delivery
 from tf_flowext._src.jobs.store import Variable
 from tf_flowext._src.sharding import layouts, notes, traffic
 from tf_flowext._src.sharding.layouts import Dims, Layout
 from tf_flowext._src.sharding.placement import Placement
-from tf_flowext._src.sharding.sharded import Sharded
 from tf_flowext._src.sharding.traffic import COLLECTIVE, Transfer
 
 
@@ -42,6 +43,7 @@ class Explanation:
         transfers: Every tensor that passes between two ranks, forward, backward or for the update.
         devices: The TensorFlow device of each rank.
         acceleration: What XLA or TF-TRT does with the step, or None if neither was asked for.
+        fusions: For each margin-softmax head that the job spells out, whether it is fused and why.
     """
 
     job: str
@@ -50,6 +52,7 @@ class Explanation:
     transfers: list[Transfer]
     devices: dict[str, str]
     acceleration: str | None
+    fusions: list[Fusion]
 
     def stored(self, rank: str) -> int:
         """The bytes of variables that a rank, such as `"cpu 0:1"`, holds."""
@@ -76,7 +79,8 @@ class Explanation:
             _table(("transfers for", "pass", "largest", "count", "bytes"), self._transfer_rows()),
             _table(("rank", "device", "stores", "sends", "receives"), ranks),
         ]
-        return "\n\n".join([f"job {self.job!r}", *filter(None, [self.acceleration, *tables])])
+        remarks = [self.acceleration, "\n".join(map(str, self.fusions))]
+        return "\n\n".join([f"job {self.job!r}", *filter(None, [*remarks, *tables])])
 
     def _transfer_rows(self) -> Iterable[Sequence[Any]]:
         groups = collections.defaultdict(list)
@@ -95,12 +99,13 @@ def explained(
     function: Any,
     noted: list[notes.Note],
     variables: Iterable[Variable],
-    results: Sequence[Sharded],
+    delivery: Delivery,
     accelerator: Any,
 ) -> Explanation:
     """From a job's concrete `function`. Of the session's `variables`, it keeps those in use."""
     captured = set(map(id, function.captured_inputs))
     used = [v for v in variables if any(id(shard.handle) in captured for shard in v.shards)]
+    results = delivery.returned
     return Explanation(
         job,
         {v.name: _held(v.name, v.shape, v.dtype, v.placement, v.layout) for v in used},
@@ -108,6 +113,7 @@ def explained(
         traffic.transfers(function.graph, noted),
         {note.name: note.device for note in noted if isinstance(note, notes.Rank)},
         accelerator and str(accelerator),
+        list(delivery.fusions),
     )
 
 

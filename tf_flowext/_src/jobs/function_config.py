@@ -35,6 +35,7 @@ class Options:
     placement: scopes.PlacementScope | None = None
     mixed_precision: bool = False
     row_wise: tuple[str, ...] = ()
+    fuses_head: bool = True
     xla: bool = False
     tensorrt: JobOptions = dataclasses.field(default_factory=JobOptions)
     qat: QatOptions = QatOptions()
@@ -246,6 +247,13 @@ class FunctionConfig(_Settings):
             return found if enable else ()
 
         self.options.row_wise = arguments.call_with_fields(op, "its argument", conf, value)
+
+    def enable_fuse_head(self, value: bool = True) -> None:
+        """Whether a margin-softmax head that the job spells out may run on the fused kernel.
+
+        It may by default. `job.explain()` says whether it does.
+        """
+        self.options.fuses_head = bool(value)
 
     def use_xla_jit(self, value: bool = True) -> None:
         """Compiles the job with XLA, for each device apart. What it cannot compile still runs."""

@@ -99,9 +99,8 @@ class Job:
         with self._session.lock:
             self._require_callable()
             built, variables = self._ready(), self._session.variables.values()
-            returned = built.delivery.returned
             return explained(
-                self.name, built.function, built.notes, variables, returned, built.accelerator
+                self.name, built.function, built.notes, variables, built.delivery, built.accelerator
             )
 
     def _scope_for_retracing(self, op: str) -> tracing.Scope:

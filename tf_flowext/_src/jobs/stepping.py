@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import backward, inputs, results, training
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.jobs.fusion import rewriting
 from tf_flowext._src.runtime import notices
 from tf_flowext._src.sharding import notes, strategies, transfer
 from tf_flowext._src.sharding.sharded import Sharded
@@ -29,6 +30,7 @@ class Delivery:
     preparations: Sequence[Callable[[], None]]
     fed: Sequence[tf.Variable]
     trains: bool
+    fusions: Sequence[rewriting.Fusion]
 
 
 def recorded(
@@ -47,6 +49,7 @@ def recorded(
             with notes.because("the inputs"):
                 blobs = parameters.blobs(tensors, scope.placement, scope.is_mirrored)
             result = results.for_call(trace.job, annotation, function(*blobs), returned)
+            fusions = rewriting.fuse(trace, returned)
             plan = training.plan_of(trace)
             losses = backward.losses_of(trace) if plan else []
         watchers = list(trace.watchers)
@@ -84,6 +87,7 @@ def recorded(
         trace.preparations,
         trace.fed,
         bool(plan),
+        [fusion.given(step.updates if step else []) for fusion in fusions],
     )
 
 

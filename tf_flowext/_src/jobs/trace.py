@@ -14,6 +14,7 @@ from tf_flowext._src.sharding.placement import Placement
 
 if TYPE_CHECKING:
     from tf_flowext._src.jobs.blob import Blob
+    from tf_flowext._src.jobs.calls import Call
     from tf_flowext._src.jobs.function_config import Options
     from tf_flowext._src.jobs.optimizers import Training
     from tf_flowext._src.jobs.session import Session
@@ -44,6 +45,7 @@ class Trace:
         preparations: What to call before each run of the graph, such as a reader's next batch.
         fed: The variables that `preparations` fill.
         named: The blobs that can be found by their op's name.
+        calls: The `flow.*` ops that have returned, if there is a graph.
         memo: Whatever else an op keeps for the length of the trace.
     """
 
@@ -65,6 +67,7 @@ class Trace:
     watchers: list[Watcher] = dataclasses.field(default_factory=list)
     diff_watchers: list[Watcher] = dataclasses.field(default_factory=list)
     named: dict[str, Blob] = dataclasses.field(default_factory=dict)
+    calls: list[Call] = dataclasses.field(default_factory=list)
     memo: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property

@@ -36,6 +36,7 @@ class Step:
 
     Attributes:
         watched: Each `watch_diff` that has a gradient, with it.
+        updates: One for each variable that the step changes.
     """
 
     def __init__(
@@ -69,7 +70,8 @@ class Step:
                 f"job {trace.job!r}: the loss depends on none of the variables that the optimizer "
                 f"trains, which are {list(plan.optimizers)}"
             )
-        _require_one_writer(trace, [u for u in updates if u.is_done or u in self._updates])
+        self.updates = [u for u in updates if u.is_done or u in self._updates]
+        _require_one_writer(trace, self.updates)
         for update in self._updates:
             update.gradients = self._collect(update, gradients)
             update.scale(factor)
@@ -135,27 +137,34 @@ class Step:
         update = Update(blob, optimizer, self._rates[key])
         is_simple = self._micro_batches == 1 and not self._needs_whole_gradient(optimizer)
         is_native = optimizer.rule.native_constants and not optimizer.apply_all
-        if use.by_rows and use.requests == 1 and is_simple and is_native:
+        # Updating each row of a head that reads them all is the dense update.
+        may_go_by_rows = use.sole_head == "all" or self._is_row_wise(update)
+        if use.has_one_head and may_go_by_rows and is_simple and is_native:
             use.fused_update = functools.partial(update.fused, factor)
         return update
 
     def _needs_whole_gradient(self, optimizer: optimizers.Optimizer) -> bool:
         return optimizer.clipping is not None or isinstance(self._plan.loss_scale, DynamicLossScale)
 
+    def _stays_dense(self, update: Update) -> bool:
+        use = update.blob.use
+        return bool(use.regularizer or use.constraint or self._needs_whole_gradient(update.optimizer))
+
+    def _is_row_wise(self, update: Update) -> bool:
+        opted_in = update.variable.name in self._trace.options.row_wise
+        return update.blob.use.by_rows or (opted_in and not self._stays_dense(update))
+
     def _collect(self, update: Update, gradients: backward.Gradients) -> list[Gradient]:
-        variable, use = update.variable, update.blob.use
-        opted_in = variable.name in self._trace.options.row_wise
-        stays_dense = (
-            use.regularizer or use.constraint or self._needs_whole_gradient(update.optimizer)
-        )
-        if use.by_rows or (opted_in and not stays_dense):
-            rows = gradients.rows(update.blob, are_distinct=use.by_rows and use.requests == 1)
+        variable = update.variable
+        # What is left after the kernel's update is for the rows that it did not take.
+        if update.is_done or self._is_row_wise(update):
+            rows = gradients.rows(update.blob, are_distinct=update.blob.use.has_one_head)
             if rows is not None:
                 return rows
-        if opted_in:
+        if variable.name in self._trace.options.row_wise:
             cause = (
                 "it has a regularizer, clipping or a dynamic loss scale"
-                if stays_dense
+                if self._stays_dense(update)
                 else "not all of its gradient comes from gathering rows on its own devices"
             )
             notices.warn_once(f"every row of {variable.name!r} is updated, because {cause}")

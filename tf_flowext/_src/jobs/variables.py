@@ -12,6 +12,7 @@ from tf_flowext._src.jobs import initializers, operands
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.blob import Blob, Origin, as_blob
 from tf_flowext._src.jobs.store import Variable
+from tf_flowext._src.kernels import class_scores
 from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import layouts, transfer
 from tf_flowext._src.sharding.placement import Placement
@@ -26,6 +27,7 @@ class Use:
     Attributes:
         requests: How often the job has asked for it. With one, its first user is its only one.
         by_rows: Whether an op has asked for row-wise updates.
+        sole_head: If a fused head is its only user, whether that reads `"all"` or a `"sample"`.
         fused_update: Set for the backward pass when the head may update the variable itself.
         keras_variable: The weight that stores it, if it belongs to a Keras layer.
     """
@@ -35,6 +37,7 @@ class Use:
     model_name: str | None
     requests: int = 1
     by_rows: bool = False
+    sole_head: str | None = None
     fused_update: Callable[..., tf.Tensor] | None = None
     keras_variable: Any = None
 
@@ -42,6 +45,19 @@ class Use:
     def constraint(self) -> Callable[[tf.Tensor], tf.Tensor] | None:
         """What Keras applies to the variable after each update."""
         return getattr(self.keras_variable, "constraint", None)
+
+    @property
+    def has_one_head(self) -> bool:
+        """Whether all of its gradient comes from one head, and so names no row twice."""
+        return bool(self.sole_head) or (self.by_rows and self.requests == 1)
+
+    def head_backward(
+        self, rank: int, done: class_scores.ForwardPass, d: class_scores.Scores
+    ) -> tuple[tf.Tensor, Any]:
+        """A head's backward pass on one shard of the variable, which updates it if it may."""
+        if self.fused_update and done.can_update:
+            return self.fused_update(rank, done, d), None
+        return done.gradients(d, for_centers=self.trainable)
 
 
 class VariableBlob(Blob):

@@ -126,6 +126,12 @@ def labels_in_range(op: str, labels: tf.Tensor, classes: Size) -> tf.Tensor:
     return require(~tf.reduce_any(bad), labels, *message)
 
 
+def local_labels(labels: tf.Tensor, span: range) -> tf.Tensor:
+    """Labels counted from the start of `span`, and -1 for those outside it."""
+    inside = (labels >= span.start) & (labels < span.stop)
+    return tf.where(inside, labels - span.start, tf.constant(-1, labels.dtype))
+
+
 def per_example(
     op: str, name: str, value: Any, batch: Size, dtype: tf.DType, *, positive: bool = False
 ) -> tf.Tensor:

@@ -93,14 +93,14 @@ class Examples:
     ) -> tf.Tensor:
         """Each example's loss. Under XLA, which cannot raise, a bad label's is NaN."""
         target = self._scale * penalize(self._margins, scores.target / self._scale)
-        losses = _softplus(scores.others - target)
+        losses = softplus(scores.others - target)
         losses = tf.where(self.labels < 0, tf.zeros_like(losses), losses)
         bad = checks.out_of_range(self.labels, classes)
         return tf.where(bad, tf.constant(math.nan, losses.dtype), losses)
 
 
-def _softplus(x: tf.Tensor) -> tf.Tensor:
-    # `tf.math.softplus` is accurate only to the last place of 1, which loses a small loss.
+def softplus(x: tf.Tensor) -> tf.Tensor:
+    """`tf.math.softplus` is accurate only to the last place of 1, which loses a small loss."""
     positive = x > 0
     return tf.where(positive, x, tf.zeros_like(x)) + tf.math.log1p(
         tf.exp(tf.where(positive, -x, x))

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from tf_flowext._src.kernels import checks
 
-_ZERO = 1e-12
+EPSILON = 1e-12
 
 
 def inverse_norms(rows: tf.Tensor, storage: tf.DType) -> tuple[tf.Tensor, tf.Tensor]:
@@ -14,8 +14,8 @@ def inverse_norms(rows: tf.Tensor, storage: tf.DType) -> tuple[tf.Tensor, tf.Ten
     that large would overflow float16, so there such a row is left as it is.
     """
     squares = tf.reduce_sum(tf.square(rows), 1, keepdims=True)
-    is_zero = squares <= _ZERO
-    stand_in = tf.constant(1.0 if storage == tf.float16 else _ZERO, rows.dtype)
+    is_zero = squares <= EPSILON
+    stand_in = tf.constant(1.0 if storage == tf.float16 else EPSILON, rows.dtype)
     return tf.math.rsqrt(tf.where(is_zero, stand_in, squares)), is_zero
 
 

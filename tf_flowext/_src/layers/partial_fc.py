@@ -1,6 +1,7 @@
 """The Partial FC head."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from tf_flowext._src.kernels import checks, class_scores, philox
 from tf_flowext._src.kernels.margin_softmax import Examples
 from tf_flowext._src.kernels.partial_fc_sample import sample_classes
 from tf_flowext._src.layers import common
-from tf_flowext._src.ops import margin
 from tf_flowext._src.runtime import arguments, notices
 from tf_flowext._src.sharding import layouts, notes, transfer
 from tf_flowext._src.sharding.placement import Placement
@@ -130,18 +130,14 @@ class _Shards:
         use, value, rows = self.centers.use, self.centers.value, None
         span = value.boxes[rank][0]
         labels = checks.labels_in_range(_OP, batch.labels, value.dims[0])
-        labels = margin.local_labels(labels, span) if span else labels
+        labels = checks.local_labels(labels, span) if span else labels
         classes = value.shards[rank].shape[0]
         # Rounding keeps a product such as 0.07 * 100 from being taken up to 8.
         count = max(math.ceil(round(self.rate * classes, 6)), self.largest_batch)
         if self.stream and count < classes:
             labels, rows = sample_classes(labels, classes, count, self.stream.fork("shard", rank))
 
-        def backward(done: class_scores.ForwardPass, d: class_scores.Scores) -> Any:
-            if use.fused_update and done.can_update:
-                return use.fused_update(rank, done, d), None
-            return done.gradients(d, for_centers=use.trainable)
-
+        backward = functools.partial(use.head_backward, rank)
         return class_scores.of_rows(batch.embeddings, value.shards[rank], rows, labels, backward)
 
 

@@ -36,7 +36,7 @@ def combined_margin_loss(
     def compute(part: Part, cosines: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         labels = tf.cast(labels, tf.int64)
         if span := part.span(0, 1):
-            labels = local_labels(checks.labels_in_range(op, labels, dims[1]), span)
+            labels = checks.local_labels(checks.labels_in_range(op, labels, dims[1]), span)
         return kernel.combined_margin_loss(cosines, labels, *margins)
 
     return apply_to_parts(op, compute, x, label, rule=rules.einsum("bc,b->bc"))
@@ -46,7 +46,7 @@ def combined_margin_loss(
 def distributed_partial_fc_sample(
     weight: Value, label: Value, num_sample: int, name: str | None = None, *, seed: Any = None
 ) -> tuple[Value, Value, Value]:
-    """Samples class centers, always including the batch's. `layers.partial_fc` is much faster.
+    """Samples class centers, always including the batch's.
 
     Each device of the placement owns a range of the classes, and samples its share of
     `num_sample` from it: first its distinct labels in ascending order, then random others. It is
@@ -87,7 +87,7 @@ def distributed_partial_fc_sample(
     def sample(part: Part, rows: tf.Tensor, labels: tf.Tensor) -> Any:
         ids, span = tf.cast(labels, tf.int64), part.span(0, 0)
         quota = (span and quotas[part.rank][0]) or range(total)
-        local = local_labels(checks.labels_in_range(op, ids, classes), span) if span else ids
+        local = checks.local_labels(checks.labels_in_range(op, ids, classes), span) if span else ids
         source = stream.fork(part.rank) if quota.start else randomness.for_part(stream, part)
         mapped, sampled = partial_fc_sample.sample_classes(local, rows.shape[0], len(quota), source)
         # The ranks' results are added, so only the owner counts, and rank 0 owns the -1s.
@@ -102,9 +102,3 @@ def distributed_partial_fc_sample(
     if type(centers) is Blob:
         centers = Blob(dataclasses.replace(centers.value, is_weight=True, bound=None))
     return mapped, sampled, centers
-
-
-def local_labels(labels: tf.Tensor, span: range) -> tf.Tensor:
-    """Labels counted from the start of `span`, and -1 for those outside it."""
-    inside = (labels >= span.start) & (labels < span.stop)
-    return tf.where(inside, labels - span.start, tf.constant(-1, labels.dtype))

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
+from tf_flowext._src.jobs import calls, operands
 from tf_flowext._src.jobs.apply import Value, apply, apply_to_parts, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import arithmetic, reductions
@@ -104,14 +104,14 @@ def sparse_softmax_cross_entropy_with_logits(
         return arithmetic.subtract(total, _picked(op, shifted, labels))
 
     if operands.is_split_on(x, [rank - 1]):
-        return in_float32(op, across_devices, x)
+        return calls.replaceable(in_float32(op, across_devices, x))
 
     def loss(scores: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         targets, _ = _in_range(op, targets, scores, checks.shape_of(scores)[-1])
         return tf.nn.sparse_softmax_cross_entropy_with_logits(targets, scores)
 
     rule = rules.Rule([rules.axes(rank, [rank - 1]), rules.axes(rank - 1)], [rules.axes(rank - 1)])
-    return apply(op, widened(loss), x, labels, rule=rule)
+    return calls.replaceable(apply(op, widened(loss), x, labels, rule=rule))
 
 
 @public

@@ -202,6 +202,11 @@ def eagerly_on(device: str | None) -> Iterator[None]:
         yield
 
 
+def replace_input(op: tf.Operation, index: int, tensor: tf.Tensor) -> None:
+    """Gives an op of a graph that is still being traced another input of the same type and shape."""
+    op._update_input(index, tensor)
+
+
 def is_eager_dataset(dataset: tf.data.Dataset) -> bool:
     """Whether `dataset` was made outside any graph, so that Python can iterate over it."""
     return not tf.is_symbolic_tensor(dataset._variant_tensor)

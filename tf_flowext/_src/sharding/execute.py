@@ -100,7 +100,7 @@ def consistent(
             _choose(inputs, placement, rule, pinned, chosen) if rule and parts > 1 else None
         )
     labelled = zip(inputs, rule.inputs if rule else [()] * len(inputs), strict=True)
-    moved = [transfer.move(x, placement, _input_layout(chosen, labels)) for x, labels in labelled]
+    moved = [transfer.move(x, placement, input_layout(chosen, labels)) for x, labels in labelled]
     return Plan(placement, moved, rule, chosen)
 
 
@@ -110,7 +110,8 @@ def _level(label: Label, labels: Labels, absent: Level) -> Level:
     return Split(labels.index(label)) if label in labels else absent
 
 
-def _input_layout(chosen: Sequence[Label], labels: Labels) -> Layout:
+def input_layout(chosen: Sequence[Label], labels: Labels) -> Layout:
+    """That of an input with these `labels`, when each level splits its `chosen` one."""
     return tuple(_level(label, labels, BROADCAST) for label in chosen)
 
 
@@ -130,7 +131,7 @@ def _choose(
         sizes = {x.dims[labels.index(label)] for x, labels, _ in operands if label in labels}
         chosen, hierarchy = [*earlier, label], placement.hierarchy[: depth + 1]
         return len(sizes) == 1 and not any(
-            layouts.obstacle(x.dims, _input_layout(chosen, labels), hierarchy)
+            layouts.obstacle(x.dims, input_layout(chosen, labels), hierarchy)
             for x, labels, _ in operands
         )
 

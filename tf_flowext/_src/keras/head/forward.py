@@ -11,7 +11,6 @@ from tf_flowext._src.keras.head.state import Shard, State
 from tf_flowext._src.kernels import checks, class_scores, margin_variants, philox
 from tf_flowext._src.kernels.margin_softmax import Examples
 from tf_flowext._src.kernels.partial_fc_sample import sample_classes
-from tf_flowext._src.ops.margin import local_labels
 
 # At this scale a log-sum-exp is the largest logit, to within float32's rounding of a cosine.
 _SHARP_SCALE = 2.0**24
@@ -121,7 +120,7 @@ class Forward:
 
     def _sample(self, shard: Shard, labels: tf.Tensor, step: tf.Tensor | None) -> tuple[Any, Any]:
         """The labels as indices into this step's rows, and those rows, or None for all."""
-        classes, labels = len(shard.span), local_labels(labels, shard.span)
+        classes, labels = len(shard.span), checks.local_labels(labels, shard.span)
         # Rounding keeps a product such as 0.07 * 100 from being taken up to 8.
         count = max(math.ceil(round(self.sample_rate * classes, 6)), labels.shape[0] or 1)
         if step is None or count >= classes:

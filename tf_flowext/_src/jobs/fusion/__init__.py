@@ -1,0 +1,1 @@
+"""Runs a margin-softmax head that a program spells out in ops on the fused kernel."""
