@@ -140,7 +140,10 @@ def test_a_chain_that_the_kernel_does_not_compute(head, reason):
         ({"centers": CENTERS.astype(np.float16)}, "float16"),
         ({"devices": 2, "settings": {"distribute": SPLIT(1)}}, "split along the features"),
         (
-            {"devices": 2, "configure": lambda c: c.default_logical_view(flow.scope.mirrored_view())},
+            {
+                "devices": 2,
+                "configure": lambda c: c.default_logical_view(flow.scope.mirrored_view()),
+            },
             "mirrored view",
         ),
     ],

@@ -100,7 +100,9 @@ def computed_centers(x, w, labels):
     return insightface(x, flow.math.tanh(w), labels)
 
 
-@pytest.mark.parametrize("head", [scaled_first, transposed, without_margin, computed_centers])
+@pytest.mark.parametrize(
+    "head", [scaled_first, transposed, without_margin, thorough(computed_centers)]
+)
 @pytest.mark.parametrize("is_sampled", [False, thorough(True)])
 def test_other_spellings(head, is_sampled):
     fused(Program(head, is_sampled))
@@ -130,7 +132,10 @@ TRAININGS = {
 }
 
 
-@pytest.mark.parametrize("name", TRAININGS)
+SLOW = ("rmsprop", "frozen", "float64")
+
+
+@pytest.mark.parametrize("name", [thorough(x) if x in SLOW else x for x in TRAININGS])
 @pytest.mark.parametrize("head", [insightface, thorough(arcface)])
 def test_ways_to_train(head, name):
     settings, update, in_place = TRAININGS[name]
@@ -141,9 +146,10 @@ def test_ways_to_train(head, name):
 @pytest.mark.parametrize(
     ("epsilon", "settings"),
     [
-        (1e-10, {}),
         (1e-10, ROWS),
-        (1e-16, {"is_sampled": True}),
+        (1e-16, {}),
+        thorough(1e-10, {}),
+        thorough(1e-10, {"is_sampled": True}),
         thorough(1e-12, ROWS),
         thorough(1e-10, ROWS | {"devices": 3, "settings": {"distribute": SPLIT(0)}}),
         thorough(100, PENALTY),

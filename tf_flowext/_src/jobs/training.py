@@ -148,7 +148,9 @@ class Step:
 
     def _stays_dense(self, update: Update) -> bool:
         use = update.blob.use
-        return bool(use.regularizer or use.constraint or self._needs_whole_gradient(update.optimizer))
+        return bool(
+            use.regularizer or use.constraint or self._needs_whole_gradient(update.optimizer)
+        )
 
     def _is_row_wise(self, update: Update) -> bool:
         opted_in = update.variable.name in self._trace.options.row_wise

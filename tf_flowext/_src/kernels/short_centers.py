@@ -51,5 +51,7 @@ def _is_short(centers: tf.Tensor, rows: tf.Tensor, limit: float) -> tf.Tensor:
 def _subset(rows: tf.Tensor, labels: tf.Tensor, is_kept: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     """Some of `rows`, and `labels` as indices of those, or -1."""
     places = tf.where(is_kept)[:, 0]
-    before, through = (tf.searchsorted(places, labels, side, tf.int64) for side in ("left", "right"))
+    before, through = (
+        tf.searchsorted(places, labels, side, tf.int64) for side in ("left", "right")
+    )
     return tf.gather(rows, places), tf.where(through > before, before, tf.constant(-1, tf.int64))

@@ -45,7 +45,9 @@ class Uses:
         for call in self._chain.steps:
             if self.has(value := call.results[-1]):
                 ends = (how for how, values in self._ends.items() if value in values)
-                raise Declined(f"the result of {call.op} is also {next(ends, 'used by another op')}")
+                raise Declined(
+                    f"the result of {call.op} is also {next(ends, 'used by another op')}"
+                )
 
 
 def _measurements(chain: Chain) -> set[tf.Operation]:
@@ -58,9 +60,7 @@ def _measurements(chain: Chain) -> set[tf.Operation]:
     later = _closure(_ops(chain.product.results), consumers)
     between = later & _upstream(_ops(chain.loss.results))
     sources = {op: op.inputs[0] for op in later if op.type == "Shape"}
-    return {
-        op for op, x in sources.items() if x.op in between and x.shape.rank == 2 and x.shape[1]
-    }
+    return {op for op, x in sources.items() if x.op in between and x.shape.rank == 2 and x.shape[1]}
 
 
 def _ops(values: Iterable[Sharded]) -> list[tf.Operation]:
