@@ -30,8 +30,8 @@ def flow_chain(work: Workload, row_wise: bool = True, fused: bool = True) -> Ste
         )
         if work.sampled < work.classes:
             targets, _, centers = flow.distributed_partial_fc_sample(centers, targets, work.sampled)
-        units = [flow.math.l2_normalize(rows, 1, EPSILON) for rows in (x, centers)]
-        cosines = flow.matmul(*units, transpose_b=True)
+        x, centers = (flow.math.l2_normalize(rows, 1, EPSILON) for rows in (x, centers))
+        cosines = flow.matmul(x, centers, transpose_b=True)
         logits = flow.combined_margin_loss(cosines, targets, m2=MARGIN) * SCALE
         loss = flow.nn.sparse_softmax_cross_entropy_with_logits(targets, logits)
         flow.optimizer.SGDW(RATE, momentum=MOMENTUM, weight_decay=DECAY).minimize(loss)

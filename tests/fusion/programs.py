@@ -82,7 +82,8 @@ class Program:
         tf.random.set_seed(1)
         job, results = self.job(fuses), []
         for step, inputs in enumerate(zip(X.astype(self.centers.dtype), LABELS, strict=True)):
-            inputs = [[x[step:]] for x in inputs] if self.is_dynamic else inputs
+            if self.is_dynamic:
+                inputs = [np.array_split(x[step:], self.devices) for x in inputs]
             results.append([each.numpy_list()[0] for each in job(*inputs).get()])
         return job, results, stored_floats()
 

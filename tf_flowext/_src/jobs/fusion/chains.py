@@ -124,7 +124,8 @@ class _Reader:
         factor, is_flipped = 1.0, False
         while call := self._maker(x):
             self.steps.append(call)
-            first, second = [*call.arguments.values(), None][:2]
+            given: list[Any] = [*call.arguments.values(), None]
+            first, second = given[:2]
             x = first
             if call.op == "multiply" and arguments.is_number(first):
                 x, factor = second, factor * float(first)
