@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import backward, inputs, results, training
 from tf_flowext._src.jobs import trace as tracing
 from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.jobs.fusion import rewriting
 from tf_flowext._src.kernels import batch_norm_fusion, convolution_gradients
 from tf_flowext._src.runtime import notices
 from tf_flowext._src.sharding import notes, strategies, transfer
@@ -30,6 +31,7 @@ class Delivery:
     preparations: Sequence[Callable[[], None]]
     fed: Sequence[tf.Variable]
     trains: bool
+    fusions: Sequence[rewriting.Fusion]
 
 
 def recorded(
@@ -48,6 +50,7 @@ def recorded(
             with notes.because("the inputs"):
                 blobs = parameters.blobs(tensors, scope.placement, scope.is_mirrored)
             result = results.for_call(trace.job, annotation, function(*blobs), returned)
+            fusions = rewriting.fuse(trace, returned)
             plan = training.plan_of(trace)
             losses = backward.losses_of(trace) if plan else []
         watchers = list(trace.watchers)
@@ -88,6 +91,7 @@ def recorded(
         trace.preparations,
         trace.fed,
         bool(plan),
+        [fusion.given(step.updates if step else []) for fusion in fusions],
     )
 
 
