@@ -138,7 +138,7 @@ def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
     for op in old.consumers():
         for index, tensor in enumerate(list(op.inputs)):
             if tensor is old:
-                op._update_input(index, new)
+                replace_input(op, index, new)
 
 
 def plain_variable(value: tf.Tensor, name: str | None = None) -> tf.Variable:

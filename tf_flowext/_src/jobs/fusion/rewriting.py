@@ -89,7 +89,7 @@ def _fused(trace: Trace, returned: Sequence[Blob], chain: Chain) -> Fusion:
         for rank, device in enumerate(head.placement.names):
             with head.placement.on(rank):
                 if dispatch.choose(class_scores.OP) is not dispatch.Route.NATIVE:
-                    raise Declined(f"no native kernel can run on {device}")
+                    raise Declined(f"it needs the native CPU kernel, which cannot run on {device}")
         losses = head.losses()
 
     for old, new in zip(chain.loss.results[0].shards, losses.shards, strict=True):
@@ -165,7 +165,4 @@ def _measure_by(embeddings: Blob, measurements: Collection[tf.Operation]) -> Non
     for op in measurements:
         (old,) = op.outputs
         batch = tf.shape(transfer.whole(embeddings.value), out_type=old.dtype)[0]
-        new = tf.stack([batch, op.inputs[0].shape[1]])
-        for user in old.consumers():
-            for index in [index for index, x in enumerate(user.inputs) if x is old]:
-                tf_internals.replace_input(user, index, new)
+        tf_internals.redirect(old, tf.stack([batch, op.inputs[0].shape[1]]))
