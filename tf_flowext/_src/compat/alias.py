@@ -45,7 +45,7 @@ def _install_record_messages(package: types.ModuleType) -> None:
 def _namespaces(name: str, module: types.ModuleType) -> Iterator[tuple[str, types.ModuleType]]:
     yield name, module
     for child in module.__all__:
-        if isinstance(member := vars(module).get(child), types.ModuleType):
+        if isinstance(member := getattr(module, child), types.ModuleType):
             yield from _namespaces(f"{name}.{child}", member)
 
 
