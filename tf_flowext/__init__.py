@@ -1,6 +1,7 @@
 """OneFlow's lazy API on TensorFlow, with native kernels for margin-softmax training."""
 
 from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 from tf_flowext import (
@@ -19,7 +20,6 @@ from tf_flowext import (
     losses,
     math,
     nn,
-    onnx,
     ops,
     optimizer,
     profiler,
@@ -31,7 +31,6 @@ from tf_flowext import (
     serving,
     sysconfig,
     system,
-    tensorrt,
     train,
     typing,
     unittest,
@@ -173,6 +172,14 @@ from tf_flowext._src.ops.user_op_builder import user_op_builder as consistent_us
 from tf_flowext._src.ops.user_op_types import register_op
 from tf_flowext._src.runtime.coverage import fallback as _fallback
 from tf_flowext._src.runtime.version import __version__
+
+# These load on first use. `keras` is not in `__all__`, where it would let
+# `from tf_flowext import *` hide Keras itself.
+_LAZY = ("keras", "onnx", "tensorrt", "testing")
+if _TYPE_CHECKING:
+    from tf_flowext import keras as keras
+    from tf_flowext import onnx, tensorrt
+    from tf_flowext import testing as testing
 
 __all__ = [
     "INVALID_SPLIT_AXIS",
@@ -348,10 +355,10 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    # It imports Keras, so it waits for its first use. Nor is it in `__all__`, where it would let
-    # `from tf_flowext import *` hide Keras itself.
-    if name == "keras":
-        return _import_module("tf_flowext.keras")
-    if name == "testing":
-        return _import_module("tf_flowext.testing")
+    if name in _LAZY:
+        return _import_module(f"{__name__}.{name}")
     return _fallback(__name__, __all__)(name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -164,7 +164,7 @@ class Job:
             accelerator = xla.Compiled(concrete, specs, len(devices))
         if self._options.tensorrt.enabled:
             trains, fed = self._is_training or deliveries[-1].trains, deliveries[-1].fed
-            accelerator = tensorrt.Accelerated(
+            accelerator = tensorrt.accelerator(
                 self.name, concrete, self._options, trains, fed, accelerator
             )
         run = accelerator.run if accelerator else tf_internals.flat_caller(concrete)
