@@ -107,6 +107,7 @@ class Blob:
 
     @property
     def dtype(self) -> tf.DType:
+        """The type of its elements."""
         return self._value.dtype
 
     @property

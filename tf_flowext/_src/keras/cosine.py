@@ -61,6 +61,7 @@ class CosineDense(base.Layer):
         return (*input_shape[:-1], self.units)
 
     def compute_output_spec(self, inputs: Any) -> Any:
+        """For Keras 3, which would take the cosines to be in half precision."""
         return keras.KerasTensor(self.compute_output_shape(inputs.shape), self.variable_dtype)
 
 

@@ -1,0 +1,56 @@
+"""Tests one wheel on each supported TensorFlow and Python: `python -m tools.matrix [LANE...]`."""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+from tools.environments import HOME, ROOT, Project, built, check_each, run
+
+LANES = {
+    "2.15": ("3.10", "tensorflow==2.15.1"),
+    "2.17": ("3.12", "tensorflow==2.17.1"),
+    "2.21": ("3.11", "tensorflow==2.21.*"),
+    "newest": ("3.13", "tensorflow"),
+    "cpu": ("3.12", "tensorflow-cpu"),
+}
+TESTS = ["tests/kernels", "tests/test_installed.py"]
+EXTRAS_BY_HAND = ["matplotlib", "pillow", "scikit-learn", "tqdm", "tf2onnx"]
+
+
+def furnish(lane: str) -> Project:
+    """The lane's environment, with its TensorFlow and without tf_flowext."""
+    python, tensorflow = LANES[lane]
+    project = Project.having(HOME / lane, python, [tensorflow, "hypothesis", "pytest", "scipy"])
+    project.pip("uninstall", "--yes", "tf-flowext")
+    return project
+
+
+def install(project: Project, lane: str) -> None:
+    """Installs the wheel as docs/install.md says, and asks pip what the extras would do."""
+    wheel = built("*.whl")
+    if lane == "cpu":
+        project.rehearse("--constraint", project.constraints(), *EXTRAS_BY_HAND)
+        project.install("--no-deps", wheel)
+    else:
+        # Addons has no release for a Python after 3.11.
+        addons = ",addons" if LANES[lane][0] in ("3.10", "3.11") else ""
+        project.rehearse(f"{wheel}[demo,onnx{addons}]")
+        project.install(wheel)
+
+
+def check(lane: str) -> str:
+    """Runs the tests from a folder that has them, and not the package."""
+    project = furnish(lane)
+    install(project, lane)
+    with tempfile.TemporaryDirectory() as scratch:
+        outside = Path(scratch)
+        shutil.copytree(ROOT / "tests", outside / "tests", ignore=shutil.ignore_patterns("*.pyc"))
+        shutil.copy(ROOT / "pyproject.toml", outside)
+        pytest = [project.python, "-m", "pytest", "-q", "--tb=short"]
+        result = run(*pytest, *TESTS, cwd=outside, TF_FLOWEXT_TEST_WHEEL="1").splitlines()[-1]
+    return f"Python {LANES[lane][0]}, {project.frameworks()}: {result}"
+
+
+if __name__ == "__main__":
+    check_each(check, list(LANES), sys.argv[1:])
