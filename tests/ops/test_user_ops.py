@@ -1,15 +1,13 @@
 import re
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests.ops.user_library import build_times
 from tests.support import keeper, placeholder, plain_sgd, stored, value_and_gradients, variable
 
-HERE = Path(__file__).parent
 X = np.arange(12, dtype=np.float32).reshape(4, 3)
 
 
@@ -117,11 +115,7 @@ def test_the_loss_scale_schedule(mode):
 
 def test_an_op_from_the_users_own_library(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    # An empty library under the framework's name links at once, and the real one takes seconds.
-    stub = ["-xc++", "/dev/null", "-Wl,-soname,libtensorflow_framework.so.2", "-o", "stub.so"]
-    source = [f"-I{HERE.parent.parent}/custom_ops", HERE / "vector_times.cc", "-o", "times.so"]
-    for flags in (stub, [*source, "-Wl,--no-as-needed", "stub.so"]):
-        subprocess.run(["g++", "-shared", "-fPIC", *flags], check=True)
+    build_times()
     library = flow.config.load_library("times.so")
     flow.config.load_library_now(tmp_path / "times.so")
     flow.register_op("double", lambda x: library.vector_times(x), gradient=lambda dy, x: 2 * dy)
