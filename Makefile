@@ -2,6 +2,9 @@
 PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
+# The environments of `make matrix`, which are kept between runs.
+MATRIX ?= .venv-matrix
+TOOLS := $(MATRIX)/tools
 LIBRARY := tf_flowext/_src/runtime/libflowext.so
 NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h') custom_ops/build.py custom_ops/exports.map
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
@@ -11,6 +14,7 @@ TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench clean
+.PHONY: wheel matrix test-install reference
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -25,9 +29,20 @@ test-oldest: $(OLDEST)/test.stamp $(LIBRARY)
 	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/keras tests/host tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
-test-full: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
+test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 	$(OLDEST)/bin/python $(PYTEST) --thorough
+
+wheel: dist/wheel.stamp
+
+matrix: dist/wheel.stamp
+	$(TOOLS)/bin/python -m tools.matrix $(LANES)
+
+test-install: dist/wheel.stamp
+	$(TOOLS)/bin/python -m tools.routes $(ROUTES)
+
+reference: $(VENV)/test.stamp
+	$(VENV)/bin/python -m tools.reference
 
 lint: $(VENV)/lint.stamp
 	$(VENV)/bin/ruff check .
@@ -39,7 +54,7 @@ bench: $(VENV)/bench.stamp $(LIBRARY)
 	@$(VENV)/bin/python -m benchmarks.head $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(OLDEST) $(LIBRARY) build *.egg-info
+	rm -rf $(VENV) $(OLDEST) $(LIBRARY) .venv-matrix build dist *.egg-info
 
 $(VENV)/bin/python $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -54,6 +69,17 @@ $(OLDEST)/test.stamp: Makefile | $(OLDEST)/bin/python
 	$(OLDEST)/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0 \
 		hypothesis matplotlib pillow pytest pytest-xdist scikit-learn scipy tqdm \
 		onnx==1.17.0 onnxruntime 'setuptools>=70.1' tf2onnx
+	@touch $@
+
+$(TOOLS)/tools.stamp:
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet --upgrade mypy pip uv \
+		'auditwheel>=6.4; sys_platform == "linux"' 'patchelf; sys_platform == "linux"'
+	@touch $@
+
+dist/wheel.stamp: $(TOOLS)/tools.stamp pyproject.toml setup.py MANIFEST.in README.md tools/wheel.py \
+		tools/old_symbols.h $(shell find tf_flowext custom_ops -type f ! -name '*.pyc' ! -name '*.so')
+	$(TOOLS)/bin/python -m tools.wheel
 	@touch $@
 
 # Without a compiler the stock ops serve, and the package says so.

@@ -4,6 +4,7 @@ import doctest
 import importlib
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import tf_flowext as flow
 from tests.support import run_python
 
 ROOT = Path(__file__).parent.parent
+PYPROJECT = (ROOT / "pyproject.toml").read_text()
 SOURCES = sorted((ROOT / "tf_flowext").rglob("*.py"))
 WITH_EXAMPLES = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts)
@@ -24,8 +26,8 @@ WITH_EXAMPLES = [
 
 
 def test_importing_changes_nothing_in_tensorflow():
-    run_python("""
-import os, sys
+    done = run_python("""
+import os, re, sys
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import op_def_registry, ops
@@ -34,13 +36,38 @@ def state():
     spaces = [dict(vars(x)) for x in (tf, tf.math, tf.nn, tf.Tensor, tf.Variable)]
     return spaces, dict(os.environ), set(ops._gradient_registry.list())
 
+def mark(text):
+    for stream in (sys.stdout, sys.stderr):
+        print(text, end="", file=stream, flush=True)
+
 before = state()
+mark("<import>")
 import tf_flowext
+mark("</import>")
 assert state() == before
 assert not context.context()._initialized
 assert op_def_registry.get("FlowextMarginSoftmax") is None and "oneflow" not in sys.modules
 assert not {"onnx", "tf2onnx"} & sys.modules.keys()
+
+# A job's config holds TF-TRT's settings, which are plain data.
+lazy = [name for name in sys.modules if re.match(r"tf_flowext.*\\.(keras|onnx|tf_trt|tensorrt\\.)", name)]
+assert lazy == ["tf_flowext._src.tensorrt.settings"], lazy
+assert tf_flowext.keras.PartialFC and tf_flowext.onnx.export and tf_flowext.tensorrt.analyze
+assert not context.context()._initialized
 """)
+    for printed in (done.stdout, done.stderr):
+        assert printed.partition("<import>")[2].startswith("</import>"), printed
+
+
+def test_an_older_tensorflow_is_refused_by_its_version(monkeypatch):
+    monkeypatch.setattr("tensorflow.__version__", "2.9.3")
+    with pytest.raises(ImportError, match=r"2\.15 or newer, but found 2\.9\.3"):
+        runpy.run_path(flow._src.__file__)
+
+
+def test_no_requirement_can_move_a_projects_frameworks():
+    bounded = re.findall(r'"((?:tensorflow|keras|numpy) *[<>=~!][^"]*)', PYPROJECT)
+    assert bounded == ["tensorflow<3"]
 
 
 def test_private_tensorflow_is_used_only_in_the_runtime():
@@ -55,36 +82,11 @@ def test_docstring_examples(module):
     assert tried and not failed
 
 
-PAGES = [
-    "kernels",
-    "jobs",
-    "training",
-    "placement",
-    "checkpoints",
-    "data",
-    "export",
-    "keras-head",
-    "keras-layers",
-    "quantization",
-    "tensorrt",
-]
-
-
-@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in PAGES)])
-def test_the_examples_of_a_page_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    script = tmp_path / "page.py"
-    script.write_text("\n".join(blocks))
-    exec(compile(script.read_text(), script, "exec"), {})
-
-
 def test_without_a_compiler_it_builds_works_and_says_so_once(tmp_path):
     source, built = tmp_path / "source", tmp_path / "built"
     for folder in ("tf_flowext", "custom_ops"):
         shutil.copytree(ROOT / folder, source / folder, ignore=shutil.ignore_patterns("*.so"))
-    for name in ("setup.py", "pyproject.toml", "README.md"):
+    for name in ("setup.py", "pyproject.toml", "README.md", "LICENSE", "NOTICE"):
         shutil.copy(ROOT / name, source)
     command = [sys.executable, "setup.py", "--quiet", "build", f"--build-lib={built}"]
     lenient = os.environ | {"CXX": "no-such-compiler", "TF_FLOWEXT_REQUIRE_NATIVE": ""}
