@@ -66,7 +66,7 @@ def members(kind: type) -> dict[str, str | None]:
             is_code = inspect.isfunction(member) or isinstance(
                 member, (*_PROPERTIES, classmethod, staticmethod)
             )
-            is_borrowed = getattr(member, "__module__", "").startswith("tensorflow")
+            is_borrowed = str(getattr(member, "__module__", "")).startswith("tensorflow")
             if is_code and not is_borrowed and not name.startswith("_"):
                 found[name] = found.get(name) or member.__doc__
     return found

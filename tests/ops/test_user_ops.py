@@ -1,10 +1,10 @@
-import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests.docs import pages
 from tests.ops.user_library import build_times
 from tests.support import keeper, placeholder, plain_sgd, stored, value_and_gradients, variable
 
@@ -175,6 +175,5 @@ def test_a_misshapen_gradient(gradient, message):
 
 
 def test_the_example_in_the_docs(capsys):
-    page = (HERE.parent.parent / "docs" / "user-ops.md").read_text()
-    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
+    exec(pages.blocks("docs/user-ops.md")[0][1], {})
     assert capsys.readouterr().out == "[0.5 1.5]\n"
