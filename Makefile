@@ -71,7 +71,7 @@ $(OLDEST)/test.stamp: Makefile | $(OLDEST)/bin/python
 		onnx==1.17.0 onnxruntime 'setuptools>=70.1' tf2onnx
 	@touch $@
 
-$(TOOLS)/tools.stamp:
+$(TOOLS)/tools.stamp: Makefile
 	$(PYTHON) -m venv $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet --upgrade mypy pip uv \
 		'auditwheel>=6.4; sys_platform == "linux"' 'patchelf; sys_platform == "linux"'

@@ -1,5 +1,6 @@
 """Tests one wheel on each supported TensorFlow and Python: `python -m tools.matrix [LANE...]`."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -15,6 +16,11 @@ LANES = {
     "cpu": ("3.12", "tensorflow-cpu"),
 }
 TESTS = ["tests/kernels", "tests/test_installed.py"]
+VARIABLES = {
+    "TF_FLOWEXT_TEST_WHEEL": "1",
+    # Every test runs, on fewer random shapes than in `make test`: those vary with no version.
+    "TF_FLOWEXT_TEST_EXAMPLES": os.environ.get("TF_FLOWEXT_TEST_EXAMPLES", "5"),
+}
 EXTRAS_BY_HAND = ["matplotlib", "pillow", "scikit-learn", "tqdm", "tf2onnx"]
 
 
@@ -48,7 +54,7 @@ def check(lane: str) -> str:
         shutil.copytree(ROOT / "tests", outside / "tests", ignore=shutil.ignore_patterns("*.pyc"))
         shutil.copy(ROOT / "pyproject.toml", outside)
         pytest = [project.python, "-m", "pytest", "-q", "--tb=short"]
-        result = run(*pytest, *TESTS, cwd=outside, TF_FLOWEXT_TEST_WHEEL="1").splitlines()[-1]
+        result = run(*pytest, *TESTS, cwd=outside, **VARIABLES).splitlines()[-1]
     return f"Python {LANES[lane][0]}, {project.frameworks()}: {result}"
 
 
