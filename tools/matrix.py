@@ -10,7 +10,8 @@ from tools.environments import HOME, ROOT, Project, built, check_each, run
 
 LANES = {
     "2.15": ("3.10", "tensorflow==2.15.1"),
-    "2.17": ("3.12", "tensorflow==2.17.1"),
+    # The Keras of its day. Keras 3.16 can save no model on the NumPy 1 that this TensorFlow needs.
+    "2.17": ("3.12", "tensorflow==2.17.1 keras==3.6.0"),
     "2.21": ("3.11", "tensorflow==2.21.*"),
     "newest": ("3.13", "tensorflow"),
     "cpu": ("3.12", "tensorflow-cpu"),
@@ -26,8 +27,8 @@ EXTRAS_BY_HAND = ["matplotlib", "pillow", "scikit-learn", "tqdm", "tf2onnx"]
 
 def furnish(lane: str) -> Project:
     """The lane's environment, with its TensorFlow and without tf_flowext."""
-    python, tensorflow = LANES[lane]
-    project = Project.having(HOME / lane, python, [tensorflow, "hypothesis", "pytest", "scipy"])
+    python, frameworks = LANES[lane]
+    project = Project.having(HOME / lane, python, f"{frameworks} hypothesis pytest scipy".split())
     project.pip("uninstall", "--yes", "tf-flowext")
     return project
 

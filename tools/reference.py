@@ -37,7 +37,12 @@ class Entry:
 
     @property
     def link(self) -> str:
-        return f"{_file(self.module)}#{self.title.replace('.', '').lower()}"
+        # Anchors have no case. A git host numbers the second of `Resize` and `resize`.
+        earlier = [x for x in self.module.__all__ if x.lower() == self.name.lower()].index(
+            self.name
+        )
+        anchor = self.title.replace(".", "").lower() + (f"-{earlier}" if earlier else "")
+        return f"{_file(self.module)}#{anchor}"
 
 
 def namespaces(package: ModuleType = tf_flowext) -> Iterator[ModuleType]:

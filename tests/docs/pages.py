@@ -38,4 +38,6 @@ def links(page):
 def anchors(page):
     """What a git host makes of the headings."""
     headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
-    return [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    names = [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name}-{n}" if n else name for name, n in zip(names, repeats, strict=True)]

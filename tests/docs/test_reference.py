@@ -2,7 +2,6 @@
 
 import inspect
 
-from tests.docs import pages
 from tools import reference
 
 
@@ -11,10 +10,9 @@ def test_it_is_what_the_docstrings_give():
     assert stored == reference.pages(), "run `make reference`"
 
 
-def test_no_two_names_share_an_anchor():
-    for path in reference.FOLDER.iterdir():
-        anchors = pages.anchors(path)
-        assert len(anchors) == len(set(anchors)), path
+def test_each_name_links_to_an_anchor_of_its_own():
+    links = [x.link for module in reference.namespaces() for x in reference.entries(module)]
+    assert len(links) == len(set(links))
 
 
 def undocumented(entry):
