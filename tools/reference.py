@@ -88,7 +88,7 @@ def _file(module: ModuleType) -> str:
 
 def _call(name: str, function: Any) -> str:
     """How to call it. Annotations are left to editors: their text varies with the versions."""
-    words = []
+    words: list[str] = []
     for each in inspect.signature(function).parameters.values():
         if each.kind is each.KEYWORD_ONLY and not any(word.startswith("*") for word in words):
             words.append("*")
