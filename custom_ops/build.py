@@ -16,6 +16,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 SIMD_SOURCE = ROOT / "cpu" / "simd" / "kernels.cc"
 FRAMEWORK = "libtensorflow_framework.so.2"
+# The library is the `.cc` files directly in these. Bazel reads this file too: `bazel/settings.py`.
+FOLDERS = ["cpu", "glue", "ops"]
 
 # Not -ffast-math: NaN must spread, and sums must keep their order.
 FLAGS = ["-std=c++17", "-O3", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"]
@@ -61,19 +63,28 @@ def find_compiler() -> list[str]:
     raise BuildError("no C++ compiler was found (looked for c++, g++ and clang++, and at CXX)")
 
 
-def compile_objects(compiler: list[str], sources: list[Path], folder: Path) -> list[str]:
-    """Compiles `sources`, and the SIMD source for each instruction set of the compiler's target."""
-    target = _run([*compiler, "-dumpmachine"]).split("-")[0].replace("arm64", "aarch64")
-    units = {
-        f"simd_{name}": [
+def sources_in(*folders: str) -> list[Path]:
+    """The C++ sources directly in `folders`."""
+    return sorted(source for folder in folders for source in (ROOT / folder).glob("*.cc"))
+
+
+def simd_flags(target: str) -> dict[str, list[str]]:
+    """What the SIMD source is compiled with, for each instruction set of an architecture."""
+    return {
+        name: [
             *flags.split(),
             f"-DFLOWEXT_ISA={name}",
             f"-DFLOWEXT_VECTOR_BYTES={width}",
             f"-DFLOWEXT_VECTOR_REGISTERS={registers}",
-            str(SIMD_SOURCE),
         ]
         for name, (width, registers, flags) in (INSTRUCTION_SETS.get(target, {}) | BASELINE).items()
     }
+
+
+def compile_objects(compiler: list[str], sources: list[Path], folder: Path) -> list[str]:
+    """Compiles `sources`, and the SIMD source for each instruction set of the compiler's target."""
+    target = _run([*compiler, "-dumpmachine"]).split("-")[0].replace("arm64", "aarch64")
+    units = {f"simd_{isa}": [*flags, str(SIMD_SOURCE)] for isa, flags in simd_flags(target).items()}
     units |= {f"{source.parent.name}_{source.stem}": [str(source)] for source in sources}
     folder.mkdir(parents=True, exist_ok=True)
     objects = [str(folder / f"{name}.o") for name in units]
@@ -99,7 +110,11 @@ def build_library(output: Path, folder: Path) -> None:
     if sys.platform == "win32":
         raise BuildError("the native library is not available on Windows")
     compiler = find_compiler()
-    objects = compile_objects(compiler, sorted(ROOT.glob("*/*.cc")), folder)
+    link_library(compiler, compile_objects(compiler, sources_in(*FOLDERS), folder), output, folder)
+
+
+def link_library(compiler: list[str], objects: list[str], output: Path, folder: Path) -> None:
+    """Links `objects` into the library at `output`."""
     output.parent.mkdir(parents=True, exist_ok=True)
     link = [*_link_flags(compiler, folder), *_environment("LDFLAGS")]
     _run([*compiler, "-shared", "-pthread", *objects, *link, "-o", str(output)])
