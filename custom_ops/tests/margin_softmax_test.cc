@@ -1,0 +1,178 @@
+#include "cpu/margin_softmax.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "tests/harness.h"
+
+namespace flowext::testing {
+namespace {
+
+constexpr CenterAction kActions[] = {CenterAction::kNothing, CenterAction::kReturn,
+                                     CenterAction::kSgd, CenterAction::kMomentum,
+                                     CenterAction::kAdam};
+
+// Random inputs, and what plain loops in double precision make of them.
+struct Problem {
+  Problem(DType storage, int64_t batch, int64_t features, int64_t classes, bool sampled)
+      : compute(ComputeType(storage)),
+        stored(sampled ? classes + 9 : classes),
+        embeddings(Array::Uniform(compute, batch * features, -1, 1)),
+        centers(Array::Uniform(storage, stored * features, -1, 1)),
+        d_others(Array::Uniform(compute, batch, -1, 1)),
+        d_target(Array::Uniform(compute, batch, -1, 1)),
+        rows(stored),
+        targets(batch) {
+    std::iota(rows.begin(), rows.end(), 0);
+    for (int64_t j = 0; sampled && j < stored; ++j) std::swap(rows[j], rows[RandomIndex(j, stored)]);
+    rows = std::vector<int64_t>(rows.begin(), rows.begin() + classes);
+    for (int64_t& each : targets) each = RandomIndex(0, 5) ? RandomIndex(-1, classes) : classes - 1;
+    // A short center's gradient is a difference of large numbers, which float32 rounds too much.
+    for (int64_t row = 0; row < stored; ++row) centers.Set(row * features, row % 2 ? 0.75 : -1);
+    in = {storage, batch, features, classes, embeddings.data(), centers.data(),
+          sampled ? rows.data() : nullptr, targets.data()};
+    Solve();
+  }
+
+  void Solve() {
+    const int64_t features = in.features;
+    const Values x = embeddings.values();
+    Values units(in.classes * features), norms(in.classes), d_units(units.size()), z(in.classes);
+    for (int64_t j = 0; j < in.classes; ++j) {
+      double* const unit = &units[j * features];
+      for (int64_t d = 0; d < features; ++d) unit[d] = centers[rows[j] * features + d];
+      norms[j] = std::sqrt(std::inner_product(unit, unit + features, unit, 0.0));
+      for (int64_t d = 0; d < features; ++d) unit[d] /= norms[j];
+    }
+    others = target = Values(in.batch);
+    d_embeddings = Values(x.size());
+    for (int64_t i = 0; i < in.batch; ++i) {
+      const double* const example = &x[i * features];
+      double sum = 0;
+      for (int64_t j = 0; j < in.classes; ++j) {
+        z[j] = std::inner_product(example, example + features, &units[j * features], 0.0);
+        j == targets[i] ? target[i] = z[j] : sum += std::exp(z[j]);
+      }
+      others[i] = std::log(sum);
+      for (int64_t j = 0; j < in.classes; ++j) {
+        const double dz = j == targets[i] ? d_target[i] : d_others[i] * std::exp(z[j]) / sum;
+        for (int64_t d = 0; d < features; ++d) {
+          d_embeddings[i * features + d] += dz * units[j * features + d];
+          d_units[j * features + d] += dz * example[d];
+        }
+      }
+    }
+    for (int64_t j = 0; j < in.classes; ++j) {
+      const double *const unit = &units[j * features], *const d_unit = &d_units[j * features];
+      const double along = std::inner_product(unit, unit + features, d_unit, 0.0);
+      for (int64_t d = 0; d < features; ++d) {
+        d_centers.push_back((d_unit[d] - along * unit[d]) / norms[j]);
+      }
+    }
+  }
+
+  const DType compute;
+  const int64_t stored;
+  const Array embeddings, centers, d_others, d_target;
+  std::vector<int64_t> rows, targets;
+  HeadInputs in;
+  Values others, target, d_embeddings, d_centers;
+};
+
+// The centers, then each slot, after the update.
+void Update(const Problem& p, CenterAction rule, const Array& hyper, Values (&state)[3]) {
+  const double rate = hyper[kRate], beta1 = hyper[kBeta1], beta2 = hyper[kBeta2];
+  for (size_t k = 0; k < p.d_centers.size(); ++k) {
+    const int64_t at = p.rows[k / p.in.features] * p.in.features + k % p.in.features;
+    double &w = state[0][at], &first = state[1][at], &second = state[2][at];
+    const double sign = (w > 0) - (w < 0);
+    const double g = hyper[kGradientScale] * p.d_centers[k] + hyper[kL1] * sign + hyper[kL2] * w;
+    double step = -rate * g;
+    if (rule == CenterAction::kMomentum) step = first = beta1 * first + step;
+    if (rule == CenterAction::kAdam) {
+      first += (1 - beta1) * (g - first);
+      second += (1 - beta2) * (g * g - second);
+      step = -rate * first / (std::sqrt(second) + hyper[kEpsilon]);
+    }
+    w += step - rate * hyper[kDecay] * w;
+  }
+}
+
+// Returns the embeddings' gradient.
+Array Check(const Problem& p, CenterAction action, bool keep, int threads) {
+  HeadInputs in = p.in;
+  Case(in.storage, in.batch, in.features, in.classes, !!in.rows, int(action), keep, threads);
+  const Array centers = p.centers;
+  in.centers = centers.data();
+  const Array others(p.compute, in.batch), target(p.compute, in.batch);
+  const Array logits(p.compute, keep ? LogitsToKeep(in) : 0);
+  HeadForward(in, {others.data(), target.data(), logits.data()}, threads);
+  const Array log_sums = others;  // An empty sum has a finite stand-in for its logarithm.
+  for (int64_t i = 0; i < in.batch; ++i) log_sums.Set(i, others[i] < -1e29 ? -INFINITY : others[i]);
+  CHECK_WITHIN(log_sums, p.others, Tolerance(p.compute), 1);
+  CHECK_WITHIN(target, p.target, Tolerance(p.compute), 1);
+
+  const bool returns = action == CenterAction::kReturn, updates = action > CenterAction::kReturn;
+  const Array d_embeddings(p.compute, p.embeddings.size());
+  const Array d_centers(in.storage, returns ? in.classes * in.features : 0);
+  const Array first = Array::Uniform(p.compute, centers.size(), -1, 1);
+  const Array second = Array::Uniform(p.compute, centers.size(), 0.1, 1);
+  const Array hyper(p.compute, {0.5, 0.01, 0.02, 0.3, 0.05, 0.9, 0.99, 1e-3});
+  Values state[] = {centers.values(), first.values(), second.values()};
+  if (updates) Update(p, action, hyper, state);
+  HeadBackward(in,
+               {others.data(), logits.data(), p.d_others.data(), p.d_target.data(),
+                d_embeddings.data(), action, updates ? centers.data() : d_centers.data(),
+                {action >= CenterAction::kMomentum ? first.data() : nullptr,
+                 action == CenterAction::kAdam ? second.data() : nullptr},
+                updates ? hyper.data() : nullptr},
+               threads);
+  CHECK_WITHIN(d_embeddings, p.d_embeddings, Tolerance(p.compute), 1);
+  if (returns) CHECK_WITHIN(d_centers, p.d_centers, Tolerance(in.storage), 1);
+  CHECK_CLOSE(centers, state[0]);
+  CHECK_CLOSE(first, state[1]);
+  CHECK_CLOSE(second, state[2]);
+  return d_embeddings;
+}
+
+TEST(HeadAtEveryTypeAndAction) {
+  for (const DType storage : kFloats) {
+    for (const bool sampled : {false, true}) {
+      const Problem problem(storage, 13, 35, 101, sampled);
+      for (const CenterAction action : kActions) {
+        for (const bool keep : {false, true}) Check(problem, action, keep, 1);
+      }
+    }
+  }
+}
+
+TEST(HeadAtEverySize) {
+  const auto check = [](int64_t batch, int64_t features, int64_t classes) {
+    for (const DType storage : kFloats) {
+      const Problem problem(storage, batch, features, classes, RandomIndex(0, 2));
+      Check(problem, kActions[RandomIndex(1, 5)], RandomIndex(0, 2), 2);
+    }
+  };
+  for (const int64_t size : {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65, 129, 517}) {
+    check(size, 5, 11);
+    check(3, size + 1, 11);
+    check(3, 5, size);
+  }
+  for (const int64_t classes : {95, 96, 97, 191, 192, 193}) check(9, 17, classes);
+  check(0, 1, 0);
+}
+
+TEST(HeadGivesTheSameBitsOnThreadsFromSeveralCallers) {
+  for (const bool sampled : {false, true}) {
+    const Problem problem(DType::kFloat32, 33, 37, 1931, sampled);
+    const Array alone = Check(problem, CenterAction::kReturn, true, 3);
+    Concurrently([&] {
+      CHECK(Check(problem, kActions[RandomIndex(1, 5)], true, 3).HasTheBitsOf(alone));
+    });
+    Check(problem, CenterAction::kAdam, false, 64);
+  }
+}
+
+}  // namespace
+}  // namespace flowext::testing
