@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
+import math
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,7 +14,6 @@ from absl import logging
 
 from tf_flowext._src.jobs import loading
 from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.lock import StepLock
 from tf_flowext._src.jobs.store import Variable
 from tf_flowext._src.sharding.resources import Resources
 
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
     from tf_flowext._src.jobs.job import Job
 
 _Module = TypeVar("_Module")
+_ELEMENTS_WORTH_COLLECTING = 1 << 22
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,7 +30,6 @@ class Session:
 
     Attributes:
         pending: The jobs that have yet to be traced, by name, in the order of their definition.
-        lock: Held while a job is traced or run, so that each step is whole.
         legacy_model_io: Whether `train.CheckPoint` may return variables to their first values.
     """
 
@@ -35,21 +37,37 @@ class Session:
     variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
     pending: dict[str, Job] = dataclasses.field(default_factory=dict)
     modules: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
-    lock: StepLock = dataclasses.field(default_factory=StepLock)
     releases: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     legacy_model_io: bool = False
+    _lock: Any = dataclasses.field(default_factory=threading.RLock)
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """Held while a job is traced or run, so that each step is whole. It is reentrant.
+
+        A job's function holds it already, even when a cluster runs that in another thread. This is
+        the built-in lock itself: Ctrl-C could land inside a wrapper, and leave it held.
+        """
+        return contextlib.nullcontext() if tracing.current() else self._lock
 
     def start(self, caller: Job | None = None) -> None:
         """Traces the pending jobs. Only the `caller`'s error is raised: each other's is at its call."""
         with self.lock:
             while self.pending and not _is_eager:
-                job = self.pending.pop(next(iter(self.pending)))
+                # After Ctrl-C the job is still pending, or a checkpoint would miss its variables.
+                name, job = next(iter(self.pending.items()))
                 try:
-                    job._build()
+                    _ = job._built or job._build()
                 except Exception as error:
+                    self._settle(name, job)
                     if job is caller:
                         raise
-                    logging.warning("tf_flowext: job %r cannot be built: %s", job.name, error)
+                    logging.warning("tf_flowext: job %r cannot be built: %s", name, error)
+                self._settle(name, job)
+
+    def _settle(self, name: str, job: Job) -> None:
+        if self.pending.get(name) is job:
+            del self.pending[name]
 
 
 _default = Session()
@@ -68,10 +86,15 @@ def clear_default_session() -> None:
     old = _default
     with old.lock:
         _default = Session()
+        elements = sum(math.prod(each.shape) for each in old.variables.values())
         for release in old.releases:
             release()
         for kept in (old.variables, old.pending, old.modules, old.releases):
             kept.clear()
+    # Graphs are cycles, which hold their variables until Python's next full collection. That may be
+    # many sessions away, but it takes too long to ask for after a small one.
+    if elements >= _ELEMENTS_WORTH_COLLECTING:
+        gc.collect()
 
 
 def sync_default_session() -> None:
