@@ -40,7 +40,7 @@ def value_and_gradients(function, inputs, upstream):
     return value, *map(tf.convert_to_tensor, gradients)
 
 
-def run_python(code, cwd=None, **environment):
+def run_python(code, cwd=None, timeout=300, **environment):
     """Runs `code` in a new interpreter, which must succeed."""
     done = subprocess.run(
         [sys.executable, "-c", code],
@@ -48,7 +48,7 @@ def run_python(code, cwd=None, **environment):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=timeout,
     )
     assert done.returncode == 0, done.stderr
     return done

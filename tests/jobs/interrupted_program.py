@@ -104,7 +104,12 @@ def anywhere_in_a_loop():
         assert_whole_steps(job)
 
 
-SCENES = [while_tracing_another_job, in_a_watcher, while_waiting_for_another_thread, anywhere_in_a_loop]
+SCENES = [
+    while_tracing_another_job,
+    in_a_watcher,
+    while_waiting_for_another_thread,
+    anywhere_in_a_loop,
+]
 
 if __name__ == "__main__":
     # A program that a shell started in the background inherits an ignored SIGINT.

@@ -47,7 +47,10 @@ def test_each_thread_s_ops_give_its_own_results(wrap):
         softmax = wrap(lambda: value_and_gradients(flow.ops.causal_softmax, [x], dy))
         loss = lambda a, b: flow.ops.margin_softmax_loss(a, b, labels)
         head = wrap(lambda: value_and_gradients(loss, [embeddings, centers], np.ones(9)))
-        expected = *causal_reference.causal_softmax(x, dy), *reference.head(embeddings, centers, labels)
+        expected = (
+            *causal_reference.causal_softmax(x, dy),
+            *reference.head(embeddings, centers, labels),
+        )
         for _ in range(5):
             for actual, wanted in zip([*softmax(), *head()], expected, strict=True):
                 assert_close(actual, wanted)

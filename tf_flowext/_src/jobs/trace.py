@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.sharding.placement import Placement
 
 if TYPE_CHECKING:
@@ -108,6 +109,8 @@ class Trace:
             yield
         finally:
             _current.reset(token)
+            if self.graph:
+                tf_internals.adopt_gradients(self.graph)
 
 
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)

@@ -4,13 +4,14 @@ import abc
 import contextlib
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
 from tensorflow.python.eager import context
-from tensorflow.python.framework import kernels
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
 from tensorflow.python.saved_model import save_context
 from tensorflow.python.trackable import base as trackable
@@ -104,6 +105,23 @@ def flat_caller(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence[tf.Te
     """Calls a concrete function on tensors already known to match, without checking them again."""
     captured = function.captured_inputs
     return lambda tensors: function._call_flat(list(tensors), captured) or ()
+
+
+def adopt_gradients(graph: tf.Graph) -> None:
+    """Lets the `tf.custom_gradient`s in `graph` and its functions die with their own graphs.
+
+    TensorFlow registers each for good, and its closure keeps the graph and its variables alive.
+    """
+    registry = ops._gradient_registry._registry
+    nested = [function._cached_graph for function in graph._functions.values()]
+    for owner in filter(None, [graph, *nested]):
+        for op in (op for op in owner.get_operations() if op.type == "IdentityN"):
+            name = op.node_def.attr["_gradient_op_type"].s.decode()
+            entry = registry.get(name) if name.startswith("CustomGradient-") else None
+            if entry and type(gradient := entry["type"]) not in weakref.ProxyTypes:
+                setattr(owner, f"_flowext_{name}", gradient)
+                entry["type"] = weakref.proxy(gradient)
+                weakref.finalize(gradient, registry.pop, name, None)
 
 
 def plain_variable(value: tf.Tensor, name: str | None = None) -> tf.Variable:
