@@ -14,7 +14,10 @@ import tensorflow as tf
 
 from tf_flowext._src.runtime import arguments, devices
 
-PATH = Path(__file__).with_name("libflowext.so")
+# The variable names another build, such as Bazel's.
+PATH = Path(
+    os.environ.get("TF_FLOWEXT_LIBRARY") or Path(__file__).with_name("libflowext.so")
+).absolute()
 
 
 class Library:
