@@ -156,10 +156,12 @@ int64_t LogitsToKeep(const HeadInputs& in) {
 }
 
 void HeadForward(const HeadInputs& inputs, const HeadOutputs& outputs, int threads) {
+  if (inputs.batch == 0 && inputs.classes == 0) return;  // No array then bounds `features`.
   (inputs.storage == DType::kFloat64 ? Forward<double> : Forward<float>)(inputs, outputs, threads);
 }
 
 void HeadBackward(const HeadInputs& inputs, const HeadBackwardArgs& args, int threads) {
+  if (inputs.batch == 0 && inputs.classes == 0) return;
   (inputs.storage == DType::kFloat64 ? Backward<double> : Backward<float>)(inputs, args, threads);
 }
 

@@ -113,6 +113,8 @@ struct UpdateKernel : HeadKernel {
     for (int i = 1; i < count; ++i) {
       const Tensor slot = variables.Get(i, "the optimizer's state");
       args.slots[i - 1] = slot.RequireShape(centers.shape()).RequireType(embeddings.dtype()).data();
+      const bool repeated = slot.data() == centers.data() || args.slots[0] == args.slots[1];
+      if (repeated && slot.size() > 0) Reject("variable ", i, " repeats an earlier one");
     }
     args.hyper = hyper.RequireShape({kHyperCount}).data();
     const Tensor d_embeddings = context.Output(0, embeddings.shape());

@@ -110,6 +110,7 @@ struct FeatureKernel {
     const std::string key = Text(context, 1, "key");
     const Tensor kinds = context.Output(0, {count}), counts = context.Output(1, {count});
     const Tensor values = context.Output(2, {count, width}), strings = context.Output(3, {count});
+    if (count == 0) return;  // No array then bounds `width`.
     const int64_t stride = width * SizeOf(values.dtype());
     for (int64_t i = 0; i < count; ++i) {
       const Feature feature = ReadFeature(records.data<TensorString>()[i].view(), key,

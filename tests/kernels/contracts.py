@@ -1,0 +1,103 @@
+"""What each raw op asks of its arguments, as a function of arrays and attributes by name."""
+
+import os
+
+import numpy as np
+
+from tests.support import FLOATS
+
+# What a contract gives for arguments that may be accepted or refused, and for those not to try.
+EITHER, TOO_LARGE = object(), object()
+
+
+def within(indices, low, limit):
+    return all(low <= index < int(limit) for index in indices.ravel().tolist())
+
+
+def computes(stored, x):
+    return x.dtype == (np.float64 if stored.dtype == np.float64 else np.float32)
+
+
+def tril(a):
+    return a.x.ndim >= 2 and a.scale.shape == a.fill_value.shape == ()
+
+
+def causal(a):
+    shapes = tril(a) and a.rate.shape == () and a.stream.shape == (2,)
+    return shapes and computes(a.x, a.scale) and 0 <= a.rate < 1 and a.start >= 0
+
+
+def margin(a):
+    if a.cosines.ndim != 2:
+        return False
+    batch, classes = a.cosines.shape
+    shapes = a.labels.shape == (batch,) and a.margins.shape == (3, batch)
+    return shapes and computes(a.cosines, a.margins) and within(a.labels, -1, classes)
+
+
+def sample(a):
+    if (a.labels.ndim, a.num_classes.ndim, a.random_bits.ndim) != (1, 0, 1):
+        return False
+    distinct = len(set(a.labels.tolist()) - {-1})
+    return distinct <= len(a.random_bits) <= a.num_classes and within(a.labels, -1, a.num_classes)
+
+
+def head(a):
+    x, centers = a.embeddings, a.centers
+    if not (x.ndim == centers.ndim == 2 and x.shape[1] == centers.shape[1] > 0):
+        return False
+    if a.sampled and not (a.rows.ndim == 1 and within(a.rows, 0, len(centers))):
+        return False
+    classes = len(a.rows if a.sampled else centers)
+    return computes(centers, x) and a.labels.shape == (len(x),) and within(a.labels, -1, classes)
+
+
+def head_backward(a):
+    if not (head(a) and a.others.shape == a.d_others.shape == a.d_target.shape == a.labels.shape):
+        return False
+    # The forward pass pads the batch by an amount that is its own business.
+    classes = len(a.rows if a.sampled else a.centers)
+    could_be_kept = a.logits.ndim == 1 and classes and a.logits.size % (4 * classes) == 0
+    return a.logits.size == 0 or (bool(could_be_kept) and EITHER)
+
+
+def head_update(a):
+    a.centers, *state = a.variables
+    if a.centers.dtype not in [dtype.as_numpy_dtype for dtype in FLOATS] or len(state) > 2:
+        return False
+    if any((slot.shape, slot.dtype) != (a.centers.shape, a.embeddings.dtype) for slot in state):
+        return False
+    distinct = not a.sampled or len(np.unique(a.rows)) == a.rows.size
+    return distinct and a.hyper.shape == (8,) and head_backward(a)
+
+
+def read_records(a):
+    if any(x.ndim for x in (a.path, a.offset, a.size, a.limit, a.block)):
+        return False
+    if not (os.path.isfile(a.path.item()) and 0 <= a.offset <= a.size and a.block >= 8):
+        return False
+    return a.size <= os.path.getsize(a.path.item()) or EITHER
+
+
+def record_feature(a):
+    if a.records.ndim != 1 or a.key.ndim != 0:
+        return False
+    if a.width < 2**31:
+        return True
+    return TOO_LARGE if a.width < 2**62 and a.records.size else not a.records.size and EITHER
+
+
+# The types and bounds in an op's definition have been checked already.
+CONTRACTS = {
+    "fused_scale_tril": tril,
+    "causal_softmax": causal,
+    "causal_softmax_grad": lambda a: a.gradient.shape == a.x.shape and causal(a),
+    "combined_margin_loss": margin,
+    "combined_margin_loss_grad": lambda a: a.gradient.shape == a.cosines.shape and margin(a),
+    "partial_fc_sample": sample,
+    "margin_softmax": head,
+    "margin_softmax_grad": head_backward,
+    "margin_softmax_update": head_update,
+    "read_records": read_records,
+    "record_feature": record_feature,
+}
