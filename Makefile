@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 OLDEST := .venv-oldest
 LIBRARY := tf_flowext/_src/runtime/libflowext.so
-NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h') custom_ops/build.py custom_ops/exports.map
+NATIVE_SOURCES := $(shell find custom_ops -name '*.cc' -o -name '*.h' | grep -v ^custom_ops/tests/) \
+	custom_ops/build.py custom_ops/exports.map
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
@@ -39,7 +40,7 @@ bench: $(VENV)/bench.stamp $(LIBRARY)
 	@$(VENV)/bin/python -m benchmarks.head $(ARGS)
 
 clean:
-	rm -rf $(VENV) $(OLDEST) $(LIBRARY) build *.egg-info
+	rm -rf $(VENV) $(OLDEST) $(BAZEL_ENV) $(LIBRARY) build *.egg-info
 
 $(VENV)/bin/python $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -59,3 +60,5 @@ $(OLDEST)/test.stamp: Makefile | $(OLDEST)/bin/python
 # Without a compiler the stock ops serve, and the package says so.
 $(LIBRARY): $(NATIVE_SOURCES)
 	-$(PYTHON) custom_ops/build.py $@
+
+include custom_ops/tests/native.mk
