@@ -67,7 +67,7 @@ cc_binary(
 )
 
 cuda_library(
-    name = "cuda",
+    name = "cuda_launchers",
     srcs = glob(["cuda/*.cu"], allow_empty = True),
     hdrs = glob(["cpu/**/*.h", "cuda/*.cuh", "cuda/*.h"], allow_empty = True),
     architectures = [80, 90],
