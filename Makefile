@@ -6,7 +6,8 @@ OLDEST := .venv-oldest
 MATRIX ?= .venv-matrix
 TOOLS := $(MATRIX)/tools
 LIBRARY := tf_flowext/_src/runtime/libflowext.so
-NATIVE_SOURCES := $(shell find custom_ops -path custom_ops/cuda -prune -o \( -name '*.cc' -o -name '*.h' \) -print) custom_ops/build.py custom_ops/exports.map
+NATIVE_SOURCES := custom_ops/build.py custom_ops/exports.map \
+	$(shell find custom_ops/cpu custom_ops/glue custom_ops/ops -name '*.cc' -o -name '*.h')
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
@@ -58,7 +59,7 @@ cuda-check:
 	@$(MAKE) --no-print-directory -s -C custom_ops/cuda/check
 
 clean:
-	rm -rf $(VENV) $(OLDEST) $(LIBRARY) .venv-matrix build dist *.egg-info
+	rm -rf $(VENV) $(OLDEST) $(BAZEL_ENV) $(LIBRARY) .venv-matrix build dist *.egg-info
 
 $(VENV)/bin/python $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -89,3 +90,5 @@ dist/wheel.stamp: $(TOOLS)/tools.stamp pyproject.toml setup.py MANIFEST.in READM
 # Without a compiler the stock ops serve, and the package says so.
 $(LIBRARY): $(NATIVE_SOURCES)
 	-$(PYTHON) custom_ops/build.py $@
+
+include custom_ops/tests/native.mk
