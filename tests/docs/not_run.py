@@ -32,6 +32,11 @@ def its_extras_exist(command):
             assert f"\n{extra} = [" in project, f"there is no extra {extra}"
 
 
+def its_target_exists(command):
+    target = re.search(r"//custom_ops:(\S+)", command)[1]
+    assert f'name = "{target}"' in (ROOT / "custom_ops" / "BUILD").read_text()
+
+
 def its_module_exists(command):
     assert importlib.util.find_spec(_words(command)[2])
 
@@ -62,6 +67,7 @@ def its_calls_bind(code):
 NOT_RUN = [
     (r"^make\b", "It is CI itself, or builds an environment for minutes.", make_knows_it),
     (r"^pip install ", "It downloads. `make matrix` and `make test-install` do.", its_extras_exist),
+    (r"^bazel ", "It builds for minutes. `make test-bazel` does.", its_target_exists),
     (r"^python -m benchmarks\.", "It takes minutes, and tests are not timed.", its_module_exists),
     (r"tf-flowext trt setup", "It downloads a second TensorFlow.", its_arguments_parse),
     (r"^tf-flowext build-cuda", "It needs nvcc, and minutes.", its_arguments_parse),

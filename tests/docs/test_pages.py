@@ -83,6 +83,7 @@ def test_cpp_blocks_are_from_the_compiled_sources(page):
     "code",
     [
         "make no-such-target",
+        "bazel build //custom_ops:no_such_target",
         "pip install '.[demo,no-such-extra]'",
         "python -m benchmarks.no_such_module",
         "tf-flowext worker --no-such-flag",

@@ -1,5 +1,6 @@
 """What each raw op asks of its arguments, as a function of arrays and attributes by name."""
 
+import math
 import os
 
 import numpy as np
@@ -71,6 +72,31 @@ def head_update(a):
     return distinct and a.hyper.shape == (8,) and head_backward(a)
 
 
+def moments(a):
+    return a.x.ndim >= 2 and computes(a.x, np.zeros(0, a.T.as_numpy_dtype))
+
+
+def normalizes(a, vectors, like_x, listed):
+    if a.x.ndim < 2 or a.epsilon.ndim or len(listed) > 1:
+        return False
+    per_channel = all(v.shape == a.x.shape[-1:] for v in (a.mean, a.variance, a.gamma, *vectors))
+    whole = all(x.shape == a.x.shape for x in (*like_x, *listed))
+    return per_channel and whole and computes(a.x, a.mean) and 0 <= a.epsilon < np.inf
+
+
+def normalizes_backward(a):
+    return (bool(a.results) or not a.for_addend) and normalizes(a, [], [a.gradient], a.results)
+
+
+def zeros(a):
+    sizes = a.sizes.tolist()
+    if a.sizes.ndim != 1 or min(sizes, default=0) < 0:
+        return False
+    if math.prod(filter(None, sizes)) < 2**20:
+        return True
+    return EITHER if 0 in sizes else math.prod(sizes) < 2**60 and TOO_LARGE
+
+
 def read_records(a):
     if any(x.ndim for x in (a.path, a.offset, a.size, a.limit, a.block)):
         return False
@@ -98,6 +124,10 @@ CONTRACTS = {
     "margin_softmax": head,
     "margin_softmax_grad": head_backward,
     "margin_softmax_update": head_update,
+    "batch_moments": moments,
+    "batch_norm": lambda a: normalizes(a, [a.beta], [], a.addends),
+    "batch_norm_grad": normalizes_backward,
+    "zeros": zeros,
     "read_records": read_records,
     "record_feature": record_feature,
 }

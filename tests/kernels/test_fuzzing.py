@@ -190,6 +190,8 @@ def test_an_empty_tensor_may_have_a_huge_axis(op, huge):
 
     given = {name: emptied(x) for name, x in OPS[op][1].items() if name != "stream"}
     given |= {"width": huge} if "width" in given else {}
+    if op == "batch_moments":  # It gives a value for each channel, even without rows.
+        given["x"] = tf.reshape(given["x"], [huge, 0])
     with contextlib.suppress(*REFUSALS):
         results = tf.nest.flatten(call(op, **given))
         assert all(x.shape.rank == 0 or 0 in x.shape for x in results)

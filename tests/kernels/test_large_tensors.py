@@ -141,6 +141,33 @@ def update(op):
     support.assert_close(after, np.vstack([block, block, block - 50 * gradient]), tf.float16)
 
 
+@case("batch_moments", "batch_norm", "batch_norm_grad")
+def batch_norm(op):
+    block = block_of(np.float16)
+    x, wide = rows_of(block), reference.wide(block)
+    mean, variance = wide.mean(0), wide.var(0)
+    if op == "batch_moments":
+        return support.assert_close(call(op, x=x, threads=2), [mean, variance])
+    given = {"mean": np.float32(mean), "variance": np.float32(variance), "gamma": ones(COLUMNS)}
+    inverse = (variance + 0.5) ** -0.5
+    expected = unit = (wide - mean) * inverse
+    if op == "batch_norm":
+        y = call(op, x=x, **given, beta=0 * ones(COLUMNS), addends=[], relu=0, threads=2)
+    else:
+        y, *_ = call(op, x=x, **given, gradient=x, results=[], for_addend=0, threads=2)
+        expected = inverse * (wide - mean - unit * (wide * unit).mean(0))
+    for index in CHECKED:
+        support.assert_close(y[span(index)], expected, tf.float16)
+
+
+@case("zeros")
+def zeros(op):
+    sizes = [BLOCKS, ROWS * COLUMNS]
+    tf.fill(sizes, np.float16(1))  # Freed at once, for the allocator to hand out again.
+    y = call(op, sizes=sizes, S=tf.float16, threads=2)
+    assert y.shape == sizes and not any(y[index].numpy().any() for index in CHECKED)
+
+
 @case("read_records")
 def records(op):
     """A record of more than 2**31 bytes, after byte 2**32 of a file that is mostly a hole."""
