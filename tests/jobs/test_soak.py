@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -62,6 +63,18 @@ def test_clearing_frees_a_large_head_at_once():
     kept = [weakref.ref(each.shards[0]) for each in flow.get_all_variables().values()]
     flow.clear_default_session()
     assert all(each() is None for each in kept)
+
+
+def test_a_discarded_keras_head_frees_its_centers():
+    backbone = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)])
+    model = flow.keras.PartialFCModel(backbone, flow.keras.PartialFC(50, sample_rate=0.2))
+    model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
+    model.train_on_batch(np.ones((2, 3), "f"), np.arange(2))
+    kept = weakref.ref(model.head.centers.handle)
+    del model
+    keras.backend.clear_session()
+    gc.collect()
+    assert kept() is None
 
 
 @pytest.mark.thorough

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_flowext._src.jobs.blob import Blob, Twin
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 _FLOAT = "float"
 _ALL = slice(None)
@@ -59,7 +60,7 @@ def straight_through(value: tf.Tensor, source: tf.Tensor, dtype: tf.DType) -> tf
     def gradient(upstream: tf.Tensor) -> tf.Tensor:
         return tf.cast(upstream, source.dtype)
 
-    return tf.custom_gradient(lambda _: (tf.cast(value, dtype), gradient))(source)
+    return custom_gradient(lambda _: (tf.cast(value, dtype), gradient))(source)
 
 
 def _as_float(x: Blob) -> Blob:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src.runtime import custom_gradients
 from tf_flowext._src.sharding.placement import Placement
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ class Trace:
         finally:
             _current.reset(token)
             if self.graph:
-                tf_internals.adopt_gradients(self.graph)
+                custom_gradients.adopt_all(self.graph)
 
 
 _current: contextvars.ContextVar[Trace | None] = contextvars.ContextVar("trace", default=None)

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.kernels import checks, dispatch
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 OP = "batch_norm"
 MOMENTS, FORWARD, BACKWARD = "FlowextBatchMoments", "FlowextBatchNorm", "FlowextBatchNormGrad"
@@ -44,7 +45,7 @@ def batch_norm(
     if route is not dispatch.Route.EITHER:
         return (native if route is dispatch.Route.NATIVE else composite)(x, gamma, beta, *addends)
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(x: tf.Tensor, gamma: tf.Tensor, *rest: tf.Tensor) -> Any:
         y, mean, variance = route.run(native, composite, x, gamma, *rest)
         settings: dict[str, Any] = {"epsilon": epsilon, "for_addend": relu and bool(addends)}

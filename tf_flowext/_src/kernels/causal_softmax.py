@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_flowext._src.kernels import checks, dispatch, philox
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 _OP = "causal_softmax"
 
@@ -94,7 +95,7 @@ def causal_softmax_from(
         result.set_shape(x.shape)
         return result
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(x: tf.Tensor) -> Any:
         def plain(x: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
             return _backward(x, *constants, dy, diagonal, rate, start)

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_flowext._src.kernels import class_scores_composite, class_scores_cuda, dispatch
 from tf_flowext._src.runtime import library
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 OP = class_scores_composite.OP
 
@@ -168,7 +169,7 @@ def _scores(
         inputs = (embeddings, centers, _row_input(rows), labels)
         return tuple(dispatch.native_op("margin_softmax", *inputs, sampled=int(rows is not None)))
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(embeddings: tf.Tensor, centers: tf.Tensor) -> Any:
         composite = functools.partial(class_scores_composite.forward, ceiling=ceiling)
         cuda = _on_gpu(class_scores_cuda.forward, route, rows)

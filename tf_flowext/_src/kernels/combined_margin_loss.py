@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_flowext._src.kernels import checks, dispatch
 from tf_flowext._src.kernels.margins import Margins
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 _OP = "combined_margin_loss"
 
@@ -53,7 +54,7 @@ def combined_margin_loss(
     def plain_backward(cosines: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
         return _composite_gradient(cosines, labels, margins, dy)
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(cosines: tf.Tensor) -> Any:
         native = functools.partial(dispatch.native_op, _OP)
         cuda = functools.partial(dispatch.cuda_op, _OP)

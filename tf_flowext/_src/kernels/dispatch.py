@@ -18,6 +18,7 @@ from tf_flowext._src.runtime import (
     notices,
     tf_internals,
 )
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 TensorFunction = Callable[..., Any]
 _Function = TypeVar("_Function", bound=TensorFunction)
@@ -174,7 +175,7 @@ def differentiate_as(plain: TensorFunction, fast: TensorFunction, *inputs: tf.Te
     This gives the backward kernels, and so the ops, their higher derivatives.
     """
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(*inputs: tf.Tensor) -> Any:
         def gradient(*upstream: tf.Tensor) -> Any:
             with tf.GradientTape() as tape:

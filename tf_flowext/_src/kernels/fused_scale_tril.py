@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_flowext._src.kernels import checks, dispatch
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 _OP = "fused_scale_tril"
 _DTYPES = (*checks.FLOATS, tf.int8, tf.uint8, tf.int16, tf.int32, tf.int64)
@@ -63,7 +64,7 @@ def _tril(
     cuda = functools.partial(dispatch.cuda_op, _OP, diagonal=diagonal)
     composite = functools.partial(_composite, diagonal=diagonal)
 
-    @tf.custom_gradient
+    @custom_gradient
     def differentiable(x: tf.Tensor) -> Any:
         def gradient(dy: Any) -> tf.Tensor:
             return _tril(route, tf.convert_to_tensor(dy), diagonal, tf.zeros_like(scale), scale)

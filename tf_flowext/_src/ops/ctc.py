@@ -15,6 +15,7 @@ from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import losses
 from tf_flowext._src.ops.elementwise import each, widened
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 
 _OP = "ctc_loss"
@@ -130,7 +131,7 @@ def _losses(
 
         return tf.scan(masked, (emitted, is_live), start, reverse=reverse)
 
-    @tf.custom_gradient
+    @custom_gradient
     def loss(x: tf.Tensor) -> Any:
         emitted = tf.gather(tf.reshape(x, [count, batch * classes]), columns, axis=1)
         alpha = sweep(lambda a, e: reachable(a, 1) + e, first, emitted, False)

@@ -9,6 +9,7 @@ from tf_flowext._src.jobs import channels, operands
 from tf_flowext._src.jobs.apply import Value, apply
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 
 TensorFunction = Callable[..., tf.Tensor]
@@ -89,7 +90,7 @@ def in_float32(op: str, function: Callable[[Value], Value], x: Value) -> Value:
 def stepwise(function: TensorFunction) -> TensorFunction:
     """For a piecewise-constant `function`: its gradient is zero, where TensorFlow gives none."""
 
-    @tf.custom_gradient
+    @custom_gradient
     def flat(*tensors: tf.Tensor) -> Any:
         return function(*tensors), lambda dy: [tf.zeros_like(x) for x in tensors]
 

@@ -10,6 +10,7 @@ from tf_flowext._src.jobs import channels, operands
 from tf_flowext._src.jobs.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 
 
@@ -118,7 +119,7 @@ def rounded(
         return channels.first(rounded(op, encoding, channels.last(x), scale, zero_point))
     shapes = [[] if a is None else [-1] + [1] * (rank - 1 - a) for a in along]
 
-    @tf.custom_gradient
+    @custom_gradient
     def straight_through(t: tf.Tensor, *vectors: tf.Tensor) -> Any:
         aligned = (tf.reshape(tf.cast(v, dtype), s) for v, s in zip(vectors, shapes, strict=True))
         y = tf.cast(encoding.nearest(tf.cast(t, dtype), *aligned), t.dtype)

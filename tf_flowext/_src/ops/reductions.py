@@ -11,6 +11,7 @@ from tf_flowext._src.jobs.apply import Value, apply, apply_to_parts, public
 from tf_flowext._src.ops import arithmetic, unary
 from tf_flowext._src.ops.elementwise import each, in_float32, widened
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 
@@ -220,7 +221,7 @@ def _extreme(reducer: Reducer) -> _Method:
     return method
 
 
-@tf.custom_gradient
+@custom_gradient
 def _zero_with_slope(x: tf.Tensor, slope: tf.Tensor) -> Any:
     return tf.zeros_like(x), lambda dy: (dy * slope, None)
 

@@ -11,6 +11,7 @@ from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import arithmetic, reductions
 from tf_flowext._src.ops.elementwise import each, in_float32, of_floats, widened
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 
@@ -120,7 +121,7 @@ def sparse_cross_entropy(labels: Value, prediction: Value, name: str | None = No
     op = "sparse_cross_entropy"
     x = operands.floats(op, "prediction", prediction, min_rank=2)
 
-    @tf.custom_gradient
+    @custom_gradient
     def loss(p: tf.Tensor) -> Any:
         clamped = tf.maximum(p, _SMALLEST_PROBABILITY)
         return -tf.math.log(clamped), lambda dy: -dy / clamped

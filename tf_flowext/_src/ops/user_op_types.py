@@ -12,6 +12,7 @@ import tensorflow as tf
 from tf_flowext._src.jobs import operands
 from tf_flowext._src.jobs.apply import Value, apply
 from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 
 # For each name, its blobs or tensors.
@@ -83,7 +84,7 @@ class OpType:
         return _regrouped(apply(self.name, compute, *flat, rule=self._rule(inputs, wanted)), wanted)
 
     def _with_gradient(self, call: _Function, inputs: Slots, values: Sequence[tf.Tensor]) -> Any:
-        @tf.custom_gradient
+        @custom_gradient
         def overridden(*tensors: tf.Tensor) -> Any:
             def backward(*upstream: Any) -> list[Any]:
                 dense = [None if dy is None else tf.convert_to_tensor(dy) for dy in upstream]

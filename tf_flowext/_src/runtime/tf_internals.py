@@ -4,7 +4,6 @@ import abc
 import contextlib
 import contextvars
 import functools
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -140,23 +139,6 @@ def redirect(old: tf.Tensor, new: tf.Tensor) -> None:
         for index, tensor in enumerate(list(op.inputs)):
             if tensor is old:
                 replace_input(op, index, new)
-
-
-def adopt_gradients(graph: tf.Graph) -> None:
-    """Lets the `tf.custom_gradient`s in `graph` and its functions die with their own graphs.
-
-    TensorFlow registers each for good, and its closure keeps the graph and its variables alive.
-    """
-    registry = ops._gradient_registry._registry
-    nested = [function._cached_graph for function in graph._functions.values()]
-    for owner in filter(None, [graph, *nested]):
-        for op in (op for op in owner.get_operations() if op.type == "IdentityN"):
-            name = op.node_def.attr["_gradient_op_type"].s.decode()
-            entry = registry.get(name) if name.startswith("CustomGradient-") else None
-            if entry and type(gradient := entry["type"]) not in weakref.ProxyTypes:
-                setattr(owner, f"_flowext_{name}", gradient)
-                entry["type"] = weakref.proxy(gradient)
-                weakref.finalize(gradient, registry.pop, name, None)
 
 
 def plain_variable(value: tf.Tensor, name: str | None = None) -> tf.Variable:

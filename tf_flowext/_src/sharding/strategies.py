@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.runtime import devices, tf_internals
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import on_each
 
@@ -87,7 +88,7 @@ def all_reduce(terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
                 upstream.clear()
             return d_terms[rank]
 
-        return tf.custom_gradient(lambda _: (tf.zeros([]), gradient))(term)
+        return custom_gradient(lambda _: (tf.zeros([]), gradient))(term)
 
     def leave(rank: int, total: tf.Tensor) -> tf.Tensor:
         def gradient(d_total: Any) -> tf.Tensor:
@@ -95,7 +96,7 @@ def all_reduce(terms: Sequence[tf.Tensor]) -> list[tf.Tensor]:
             return tf.zeros([])
 
         total = tf.ensure_shape(total, terms[rank].shape)
-        return tf.custom_gradient(lambda _: (tf.identity(total), gradient))(link)
+        return custom_gradient(lambda _: (tf.identity(total), gradient))(link)
 
     ranks = range(len(terms))
     link = tf.add_n(on_each(placement, enter, ranks, terms))

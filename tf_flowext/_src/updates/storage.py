@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
 
 
 class Gradient(NamedTuple):
@@ -23,7 +24,7 @@ class Gradient(NamedTuple):
 def scaled(table: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
     """`table` times a constant. Unlike `tf.multiply`, it leaves a gradient of rows as rows."""
 
-    @tf.custom_gradient
+    @custom_gradient
     def scale(x: tf.Tensor) -> Any:
         return x * factor, lambda dy: tf.math.scalar_mul(factor, dy)
 

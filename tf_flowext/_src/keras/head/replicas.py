@@ -4,6 +4,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.runtime.custom_gradients import custom_gradient
+
 OP = "PartialFC"
 _SUPPORTED = (
     tf.distribute.OneDeviceStrategy,
@@ -95,7 +97,7 @@ class Replicas:
     def gathered(self, x: tf.Tensor, place: slice) -> tf.Tensor:
         """`joined`, whose gradient is that of the sum of all the replicas' losses."""
 
-        @tf.custom_gradient
+        @custom_gradient
         def gather(part: tf.Tensor) -> Any:
             def gradient(upstream: Any) -> tf.Tensor:
                 return tf.ensure_shape(self.total(tf.convert_to_tensor(upstream))[place], x.shape)

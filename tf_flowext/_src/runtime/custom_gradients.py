@@ -1,0 +1,41 @@
+"""Custom gradients that die with their graph.
+
+TensorFlow registers each for good, and its closure keeps the graph and its variables alive.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.framework import ops
+
+
+def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `tf.custom_gradient`."""
+    decorated = tf.custom_gradient(function)
+
+    def call(*inputs: Any) -> Any:
+        results = decorated(*inputs)
+        _adopt(x.op for x in tf.nest.flatten(results) if tf.is_symbolic_tensor(x))
+        return results
+
+    return tf.autograph.experimental.do_not_convert(call)
+
+
+def adopt_all(graph: tf.Graph) -> None:
+    """Does the same for each `tf.custom_gradient` in `graph` and its functions."""
+    nested = [function._cached_graph for function in graph._functions.values()]
+    for each in filter(None, [graph, *nested]):
+        _adopt(each.get_operations())
+
+
+def _adopt(operations: Iterable[tf.Operation]) -> None:
+    registry = ops._gradient_registry._registry
+    for op in (op for op in operations if op.type == "IdentityN"):
+        name = op.node_def.attr["_gradient_op_type"].s.decode()
+        entry = registry.get(name) if name.startswith("CustomGradient-") else None
+        if entry and type(gradient := entry["type"]) not in weakref.ProxyTypes:
+            setattr(op.graph, f"_flowext_{name}", gradient)
+            entry["type"] = weakref.proxy(gradient)
+            weakref.finalize(gradient, registry.pop, name, None)
