@@ -107,6 +107,14 @@ def test_batch_norm_add_relu_on_the_kernel_is_keras_own(shape, settings, traced)
         assert_close(actual, wanted)
 
 
+def test_batch_norm_add_relu_compiles_where_native_kernels_are_asked_for():
+    x, layer = tf.constant(normal(6, 3)), fk.BatchNormAddRelu()
+    expected = tf.nn.relu(keras.layers.BatchNormalization()(x, training=True))
+    layer.build(x.shape)
+    with flow.ops.implementation("native"):
+        assert_close(tf.function(lambda: layer(x, training=True), jit_compile=True)(), expected)
+
+
 RANDOM = {
     "causal": lambda: fk.CausalSoftmax(diagonal=64, rate=0.5, seed=1),
     "flow": lambda: fk.FlowLayer(dropping),

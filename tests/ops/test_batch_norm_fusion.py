@@ -12,7 +12,7 @@ from tests.kernels import batch_norm_reference as reference
 from tests.ops.jobs import differentiated, job_of, normal
 from tests.support import assert_close, keeper, plain_sgd, stored, variable
 from tf_flowext._src.jobs import session
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src.runtime import cuda_library, tf_internals
 from tf_flowext._src.sharding import traffic
 
 X, OTHER, DY = (normal(4, 3, 2, 5, seed=seed) for seed in range(3))
@@ -126,10 +126,16 @@ def test_each_device_of_a_mirrored_job_keeps_its_own_ops():
     assert not [t for t in job.explain().transfers if t.is_backward and len(t.shape) == 4]
 
 
-@pytest.mark.parametrize("how", ["xla", "tensorflow"])
-def test_stock_ops_stand_in(how):
+@pytest.mark.parametrize(
+    ("how", "obstacle"),
+    [("auto", "xla"), ("tensorflow", None), ("native", "xla"), ("native", "gpu")],
+)
+def test_stock_ops_stand_in(how, obstacle, monkeypatch):
+    """Asking for the head's kernels must not make its backbone an error."""
     config = flow.FunctionConfig()
-    config.use_xla_jit(how == "xla")
+    config.use_xla_jit(obstacle == "xla")
+    if obstacle == "gpu":
+        monkeypatch.setattr(cuda_library, "DEVICE", "CPU")
 
     @flow.global_function("train", config)
     def job(x=flow.FixedTensorDef(X.shape)) -> flow.typing.Numpy:
@@ -137,7 +143,7 @@ def test_stock_ops_stand_in(how):
         plain_sgd().minimize(y)
         return y
 
-    with flow.ops.implementation("auto" if how == "xla" else how):
+    with flow.ops.implementation(how):
         assert_close(job(X), reference.forward(X, ONES, ZEROS, X, relu=True))
     assert not [kind for kind in counts(job) if kind.startswith("Flowext")]
 

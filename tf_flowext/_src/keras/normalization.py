@@ -229,7 +229,7 @@ class BatchNormAddRelu(_Normalization):
         is_plain = self.norm.trainable and not (is_masked or tf.distribute.has_strategy())
         if not (is_last and is_plain and x.dtype == self.compute_dtype):
             return dispatch.Route.COMPOSITE
-        route = dispatch.choose("BatchNormAddRelu", x)
+        route = dispatch.prefer("BatchNormAddRelu", x)
         may_use_gpu = route is dispatch.Route.EITHER and devices.names("GPU")
         return dispatch.Route.COMPOSITE if may_use_gpu else route
 

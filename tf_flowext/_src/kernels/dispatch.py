@@ -136,6 +136,12 @@ def choose(op: str, operand: tf.Tensor | None = None) -> Route:
     return Route.COMPOSITE
 
 
+def prefer(op: str, operand: tf.Tensor) -> Route:
+    """As `choose`, for a layer that merely gains from a kernel: `"native"` does not insist on it."""
+    with implementation("tensorflow" if setting() == "tensorflow" else "auto"):
+        return choose(op, operand)
+
+
 def has_cuda_kernel(op: str, dtype: tf.DType) -> bool:
     """Whether `op`, outside XLA, would run its CUDA kernel on this machine's GPUs."""
     return setting() != "tensorflow" and not _cuda_obstacle(op, dtype)

@@ -101,7 +101,7 @@ def _fused(op: str, x: Value, offset: Value | None, scale: Value | None, epsilon
 
     def normalize(t: tf.Tensor, shift: tf.Tensor, slope: tf.Tensor) -> Any:
         t = convolution.with_channels(t, features)
-        if (route := dispatch.choose(op, t)) is dispatch.Route.NATIVE:
+        if (route := dispatch.prefer(op, t)) is dispatch.Route.NATIVE:
             y, mean, variance = batch_norm.batch_norm(route, t, slope, shift, epsilon)
             return y, mean, batch_norm.unbiased(variance, t)
         # Not the kernel's composite: a GPU has cuDNN for this op.
