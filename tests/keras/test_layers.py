@@ -115,6 +115,28 @@ def test_batch_norm_add_relu_compiles_where_native_kernels_are_asked_for():
         assert_close(tf.function(lambda: layer(x, training=True), jit_compile=True)(), expected)
 
 
+def test_batch_norm_add_relu_has_forward_derivatives_in_a_graph():
+    x, tangent = tf.constant(normal(6, 3)), tf.constant(normal(6, 3, seed=1))
+    ours, theirs = fk.BatchNormAddRelu(), keras.layers.BatchNormalization()
+    ours.build(x.shape)
+
+    def slope(call):
+        with tf.autodiff.ForwardAccumulator(primal := tf.identity(x), tangent) as accumulator:
+            y = call(primal)
+        return accumulator.jvp(y)
+
+    found = tf.function(lambda: slope(lambda t: ours(t, training=True)), autograph=False)()
+    assert_close(found, slope(lambda t: tf.nn.relu(theirs(t, training=True))))
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_batch_norm_add_relu_names_a_wrong_number_of_channels(training):
+    layer = fk.BatchNormAddRelu()
+    layer.build((6, 3))
+    with pytest.raises(ValueError, match=r"value 3.*\(6, 4\)"):
+        layer(normal(6, 4), training=training)
+
+
 RANDOM = {
     "causal": lambda: fk.CausalSoftmax(diagonal=64, rate=0.5, seed=1),
     "flow": lambda: fk.FlowLayer(dropping),

@@ -227,7 +227,8 @@ class BatchNormAddRelu(_Normalization):
         is_last = self.axis % x.shape.rank == x.shape.rank - 1
         is_masked = getattr(x, "_keras_mask", None) is not None
         is_plain = self.norm.trainable and not (is_masked or tf.distribute.has_strategy())
-        if not (is_last and is_plain and x.dtype == self.compute_dtype):
+        fits = x.dtype == self.compute_dtype and x.shape[-1] == self.norm.moving_mean.shape[0]
+        if not (is_last and is_plain and fits):
             return dispatch.Route.COMPOSITE
         route = dispatch.prefer("BatchNormAddRelu", x)
         may_use_gpu = route is dispatch.Route.EITHER and devices.names("GPU")
@@ -240,7 +241,6 @@ class BatchNormAddRelu(_Normalization):
             return tf.cast(tf.convert_to_tensor(weight), dtype)
 
         moving = read(norm.moving_mean), read(norm.moving_variance)
-        x = tf.ensure_shape(x, [*x.shape[:-1], *moving[0].shape])
         gamma = read(norm.gamma) if self.scale else tf.ones_like(moving[0])
         beta = read(norm.beta) if self.center else tf.zeros_like(moving[0])
         y, mean, variance = batch_norm.batch_norm(

@@ -139,7 +139,10 @@ def choose(op: str, operand: tf.Tensor | None = None) -> Route:
 def prefer(op: str, operand: tf.Tensor) -> Route:
     """As `choose`, for a layer that merely gains from a kernel: `"native"` does not insist on it."""
     with implementation("tensorflow" if setting() == "tensorflow" else "auto"):
-        return choose(op, operand)
+        route = choose(op, operand)
+    # In a graph, tangents ignore a custom gradient, and `Route.run` would stop them.
+    loses_tangents = route is Route.EITHER and tf_internals.differentiating_forward()
+    return Route.COMPOSITE if loses_tangents else route
 
 
 def has_cuda_kernel(op: str, dtype: tf.DType) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from tensorflow.core.protobuf import trackable_object_graph_pb2
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, forwardprop_util
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import control_flow_util, resource_variable_ops
@@ -96,6 +96,12 @@ def clustering_caller(function: Any) -> Callable[[Sequence[tf.Tensor]], Sequence
 def saving() -> bool:
     """Whether the graph being traced is going into a SavedModel."""
     return save_context.in_save_context()
+
+
+def differentiating_forward() -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` is open."""
+    for_each_accumulator, _ = forwardprop_util.pack_tangents([])
+    return bool(for_each_accumulator)
 
 
 def uses_onednn() -> bool:
