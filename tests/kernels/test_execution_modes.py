@@ -226,3 +226,18 @@ def test_saved_model_holds_only_stock_ops(case, tmp_path):
 def test_native_is_refused_under_xla():
     with ops.implementation("native"), pytest.raises(RuntimeError, match="XLA cannot compile"):
         MODES["xla"](tril)(X, W, LABELS)
+
+
+@pytest.mark.parametrize("op", [ops.fused_scale_tril, ops.causal_softmax])
+@pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
+def test_forward_mode_raises_if_it_follows_an_input(implementation, op, wrap):
+    def derivative(function):
+        x = tf.ones((2, 2)) + 0
+        with tf.autodiff.ForwardAccumulator(x, tf.ones((2, 2))) as accumulator:
+            y = function(x)
+        return accumulator.jvp(y)
+
+    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+        wrap(lambda: derivative(op))()
+    constant = tf.ones((2, 2))
+    support.assert_close(wrap(lambda: derivative(lambda x: x * op(constant)))(), op(constant))

@@ -92,6 +92,11 @@ class Route(enum.Enum):
         cuda: TensorFunction | None = None,
     ) -> Any:
         """Calls one of some functions with the same signature. The result has no gradient."""
+        if tf_internals.have_tangents(inputs):
+            raise NotImplementedError(
+                "tf_flowext's kernels have no forward-mode derivative, but a ForwardAccumulator "
+                "follows an input of one. Use tf.GradientTape, which nests to any order"
+            )
         inputs = tuple(tf.stop_gradient(tensor) for tensor in inputs)
         on_gpu = cuda if cuda and self in (Route.CUDA, Route.ANY) else composite
         if self in (Route.EITHER, Route.ANY):

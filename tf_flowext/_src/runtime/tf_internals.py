@@ -104,6 +104,12 @@ def differentiating_forward() -> bool:
     return bool(for_each_accumulator)
 
 
+def have_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an open `tf.autodiff.ForwardAccumulator` follows any of `tensors`."""
+    _, tangents = forwardprop_util.pack_tangents([x for x in tensors if tf.is_tensor(x)])
+    return bool(tangents)
+
+
 def uses_onednn() -> bool:
     """Whether oneDNN's kernels replace TensorFlow's own on this machine's CPU."""
     return _pywrap_util_port.IsMklEnabled()
