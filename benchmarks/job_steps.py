@@ -149,7 +149,7 @@ def torch_model(work: Workload, channels_last: bool = False) -> Step:
         return module(lambda: nn.Linear(x.shape[1], work.classes))(x)
 
     with torch.no_grad():
-        forward(torch.from_numpy(inputs[:1]))
+        forward(torch.from_numpy(inputs[:2, ..., :32, :32] if inputs.ndim == 4 else inputs))
     optimizer = torch.optim.SGD(modules.parameters(), RATE, MOMENTUM)
 
     def step() -> float:

@@ -92,6 +92,6 @@ def margin(ours: bool = False, xla: bool = False) -> Step:
     return _compiled(forward, _values(COSINES), labels, xla=xla)
 
 
-def doubling(shape: tuple[int, ...]) -> Step:
+def doubling(shape: tuple[int, ...], xla: bool) -> Step:
     """The floor of a kernel that reads a tensor and writes another."""
-    return _compiled(lambda x: x * 2, _values(shape))
+    return _compiled(lambda x: x * 2, _values(shape), xla=xla)

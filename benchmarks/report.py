@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.turns import Contestant
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import IN_KERAS, WORKLOADS, Workload
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
 _TABLES = re.compile(r"(?<=<!-- make bench: start -->\n).*(?=<!-- make bench: end -->)", re.DOTALL)
@@ -44,7 +44,16 @@ def machine() -> str:
 
 def tables(results: Results, hardware: str) -> str:
     """The goals, and then every contestant."""
-    goals = [row for key in results for row in _goal_rows(WORKLOADS[key], results[key])]
+    goals: list[Sequence[str]] = []
+    for key, matches in results.items():
+        work = WORKLOADS[key]
+        goals += _goal_rows(work.title, work, matches)
+        if model := matches.get(IN_KERAS):
+            rebased = {
+                name: Result(*result[:2], *model[:2], result.ratio / model.ratio)
+                for name, result in matches.items()
+            }
+            goals += _goal_rows(f"The same in {IN_KERAS}", work, rebased)
     everyone = [
         (WORKLOADS[key].title if index == 0 else "", name, *_cells(result))
         for key in results
@@ -72,7 +81,9 @@ def _fastest(among: Iterable[Contestant], results: Mapping[str, Result]) -> str 
     return min(names, key=lambda name: results[name].ratio, default=None)
 
 
-def _goal_rows(work: Workload, results: Mapping[str, Result]) -> Iterator[Sequence[str]]:
+def _goal_rows(
+    title: str, work: Workload, results: Mapping[str, Result]
+) -> Iterator[Sequence[str]]:
     for goal in work.goals:
         if name := _fastest(goal.against, results):
             result = results[name]
@@ -82,11 +93,11 @@ def _goal_rows(work: Workload, results: Mapping[str, Result]) -> Iterator[Sequen
             else:
                 figures = (f"{share:.2f} of its time", f"{goal.share:g}")
             times = (_time(result.our_seconds), f"{name}: {_time(result.seconds)}")
-            yield (work.title, *times, *figures, "yes" if share <= goal.share else "no")
+            yield (title, *times, *figures, "yes" if share <= goal.share else "no")
     if work.megabytes and results:
         peak = max(result.our_megabytes for result in results.values())
         is_met = "yes" if peak < work.megabytes else "no"
-        yield (work.title, "", "Peak memory", f"{peak:,} MB", f"{work.megabytes:,}", is_met)
+        yield (title, "", "Peak memory", f"{peak:,} MB", f"{work.megabytes:,}", is_met)
 
 
 def _cells(result: Result) -> tuple[str, ...]:

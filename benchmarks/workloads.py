@@ -9,6 +9,8 @@ from benchmarks import head_chain, head_steps, job_steps, kernel_steps
 from benchmarks.turns import Contestant
 
 OURS = "tf_flowext"
+# A yardstick of this name is held to its workload's goals too.
+IN_KERAS = "`PartialFCModel`"
 
 
 class Goal(NamedTuple):
@@ -42,11 +44,11 @@ def _flow(make: Callable[[], Any], name: str = OURS, one_dnn: bool | None = None
     return Contestant(name, make, "tf_flowext", one_dnn)
 
 
-def _in_four_ways(name: str, make: Callable[..., Any]) -> list[Contestant]:
+def _in_four_ways(name: str, make: Callable[..., Any], framework: str) -> list[Contestant]:
     """With and without XLA, and with and without oneDNN."""
     suffixes = {(1, 1): ", XLA, oneDNN", (1, 0): ", XLA", (0, 1): ", oneDNN", (0, 0): ""}
     return [
-        Contestant(name + suffix, partial(make, xla=bool(xla)), name.lower(), bool(one_dnn))
+        Contestant(name + suffix, partial(make, xla=bool(xla)), framework, bool(one_dnn))
         for (xla, one_dnn), suffix in suffixes.items()
     ]
 
@@ -67,7 +69,7 @@ def _head(
     of_floor: float | None = None,
     megabytes: int | None = None,
 ) -> Workload:
-    peers = _in_four_ways("Keras", partial(head_steps.keras_ops, work))
+    peers = _in_four_ways("Keras", partial(head_steps.keras_ops, work), "keras")
     peers.append(_pytorch(partial(head_steps.pytorch, work, False)))
     if work.sampled < work.classes:
         peers.append(_pytorch(partial(head_steps.pytorch, work, True), ", row updates"))
@@ -76,8 +78,8 @@ def _head(
     goals += [Goal(yardsticks[:1], of_floor)] if of_floor else []
     if faster:
         yardsticks += [
-            _flow(partial(head_steps.keras_model, work, False), "`PartialFCModel`"),
-            _flow(partial(head_steps.keras_model, work, True), "`PartialFCModel`, with accuracy"),
+            _flow(partial(head_steps.keras_model, work, False), IN_KERAS),
+            _flow(partial(head_steps.keras_model, work, True), f"{IN_KERAS}, with accuracy"),
             _flow(partial(head_steps.flow_job, work, "tensorflow"), "A job, in stock ops"),
         ]
     return Workload(f"Head, {title}", _job(work), peers, yardsticks, goals, megabytes)
@@ -93,20 +95,20 @@ def _chain(title: str, work: head_steps.Workload) -> Workload:
 
 
 def _causal_softmax() -> Workload:
-    peers = _in_four_ways("TensorFlow", kernel_steps.causal_softmax)
+    peers = _in_four_ways("TensorFlow", kernel_steps.causal_softmax, "tensorflow")
     peers.append(_pytorch(kernel_steps.causal_softmax_in_pytorch))
     ours = _flow(partial(kernel_steps.causal_softmax, ours=True))
     return Workload("Causal softmax with dropout", ours, peers, [], [Goal(peers, 1 / 2.5)])
 
 
 def _one_pass(title: str, make: Callable[..., Any], shape: tuple[int, ...]) -> Workload:
-    floor = [Contestant("`x * 2`", partial(kernel_steps.doubling, shape), "tensorflow")]
-    ours, peers = _flow(partial(make, ours=True)), _in_four_ways("TensorFlow", make)
+    floor = _in_four_ways("`x * 2`", partial(kernel_steps.doubling, shape), "tensorflow")
+    ours, peers = _flow(partial(make, ours=True)), _in_four_ways("TensorFlow", make, "tensorflow")
     return Workload(title, ours, peers, floor, [Goal(floor, 1.1)])
 
 
 def _network(title: str, work: job_steps.Workload, share: float, is_cold: bool = False) -> Workload:
-    keras = _in_four_ways("Keras", partial(job_steps.keras_model, work))
+    keras = _in_four_ways("Keras", partial(job_steps.keras_model, work), "keras")
     peers = [*keras, _pytorch(partial(job_steps.torch_model, work))]
     if work.widths:
         peers.append(_pytorch(partial(job_steps.torch_model, work, True), ", channels last"))
