@@ -103,6 +103,18 @@ def conditional(x, w, labels):
     return tf.cond(tf.constant(True), losses, lambda: tf.zeros([len(X[0])]))
 
 
+def test_an_array_of_labels_that_is_written_again():
+    def head(x, w, _):
+        labels = LABELS[0].copy()
+        losses = arcface(x, w, labels)
+        labels[:] = 0
+        return losses
+
+    job = assert_declined(Program(head), "neither a blob nor a tensor")
+    (losses,) = job(X[0], LABELS[0]).get()
+    assert_close(losses.numpy(), reference.head(X[0], CENTERS, LABELS[0], SCALE)[0])
+
+
 def stock_ops(*inputs):
     with flow.ops.implementation("tensorflow"):
         return arcface(*inputs)

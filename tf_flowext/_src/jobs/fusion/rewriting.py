@@ -143,9 +143,9 @@ def _require_operands(trace: Trace, chain: Chain) -> None:
         f"an epsilon of {epsilon} lets l2_normalize divide by zero": (
             epsilon < np.finfo(np.float32).tiny
         ),
-        # Reading a variable again could give a value that the job has assigned since.
-        "one of its inputs is not a blob, a tensor or an array": not all(
-            isinstance(x, Blob | tf.Tensor | np.ndarray | list | tuple) for x in given
+        # An array or a `tf.Variable` may have been written since the chain read it.
+        "one of its inputs is neither a blob nor a tensor": not all(
+            isinstance(x, Blob | tf.Tensor) for x in given
         ),
     }
     _require_none(obstacles)
@@ -156,8 +156,8 @@ def _require_none(obstacles: dict[str, Any]) -> None:
         raise Declined(reason)
 
 
-def _as_blob(x: Any) -> Blob:
-    return x if isinstance(x, Blob) else blob.from_tensor(tf.convert_to_tensor(x))
+def _as_blob(x: Blob | tf.Tensor) -> Blob:
+    return x if isinstance(x, Blob) else blob.from_tensor(x)
 
 
 def _measure_by(embeddings: Blob, measurements: Collection[tf.Operation]) -> None:
