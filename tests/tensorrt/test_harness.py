@@ -9,6 +9,7 @@ import tensorflow as tf
 from tests.tensorrt import graphs
 from tests.tensorrt.graphs import CHAIN_INPUTS, CHAIN_OUTPUT, IMAGES
 from tf_flowext import testing as trt_test
+from tf_flowext._src.runtime import graph_defs
 from tf_flowext._src.tensorrt import graphs as frozen
 
 
@@ -127,7 +128,7 @@ def test_a_segment_that_computes_wrong_values_fails(monkeypatch):
 
     def spoilt(graph):
         graph = as_calls(graph)
-        for node in frozen.all_nodes(graph.definition):
+        for node in graph_defs.all_nodes(graph.definition):
             node.op = node.op.replace("Relu", "Elu")
         return graph
 

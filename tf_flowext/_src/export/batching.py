@@ -16,6 +16,7 @@ import tensorflow as tf
 from tf_flowext._src.export import graphs
 from tf_flowext._src.export.graphs import Graph
 from tf_flowext._src.jobs.inputs import FixedTensorDef, MirroredTensorDef
+from tf_flowext._src.runtime import graph_defs
 
 _Rule = Callable[[tf.Tensor], tf.Tensor]
 _LARGE = 1009
@@ -52,13 +53,13 @@ def freed(graph: Graph, axes: Mapping[str, int], at: Callable[[int], Graph]) -> 
         if _outline(traces[-1]) != _outline(graph):
             raise FixedBatch(f"with a batch of {size} it has other ops")
 
-    definition, computed = graphs.copied(graph.definition), {}
+    definition, computed = graph_defs.copied(graph.definition), {}
     others = [trace.definition for trace in traces[1:]]
     users: dict[str, set[tuple[str, int]]] = {}
     for node in definition.node:
         for index, name in enumerate(node.input):
-            users.setdefault(graphs.source_of(name), set()).add((node.op, index))
-    results = {graphs.source_of(spec.name) for spec in graph.outputs.values()}
+            users.setdefault(graph_defs.producer(name), set()).add((node.op, index))
+    results = {graph_defs.producer(spec.name) for spec in graph.outputs.values()}
     for node, *twins in zip(*(_sorted(x.node) for x in (definition, *others)), strict=True):
         if node.op == "Const" and not all(_same(twin, node) for twin in twins):
             is_shape = users.get(node.name) == {("Reshape", 1)} and node.name not in results
@@ -204,7 +205,7 @@ def _fill_rule(tensors: Sequence[Any], shape: _Rule, dtype: tf.DType) -> _Rule |
         if tensor.tensor_content or not tensor.tensor_shape.dim:
             return tf.make_ndarray(tensor).ravel()
         # A repeated last value is left out, and may stand for gigabytes.
-        short = graphs.copied(tensor)
+        short = graph_defs.copied(tensor)
         lists = (value for field, value in short.ListFields() if field.name.endswith("_val"))
         count = max(map(len, lists), default=1)
         short.tensor_shape.CopyFrom(tf.TensorShape([count]).as_proto())

@@ -3,13 +3,14 @@
 import dataclasses
 import re
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tf_flowext._src.jobs.portable import Recording
 from tf_flowext._src.jobs.store import Variable
+from tf_flowext._src.runtime import graph_defs
 
 _CHECKS = {"Assert", "CheckNumerics", "If", "StatefulPartitionedCall"}
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
@@ -51,7 +52,7 @@ class Graph:
             name, axis = next(iter(self.batch_axes.items()))
             batch = tf.shape(inputs[name], out_type=tf.int64)[axis]
             fed |= {node: compute(batch) for node, compute in self.computed.items()}
-        definition = copied(self.definition)
+        definition = graph_defs.copied(self.definition)
         # TensorFlow refuses two functions of one name, even in different graphs.
         _rename_functions(definition, f"flow_{uuid.uuid4().hex[:12]}")
         fed = {
@@ -94,14 +95,14 @@ def extracted(
 
     definition = tf.compat.v1.GraphDef(versions=whole.versions)
     definition.node.extend(node for node in whole.node if node.name in kept)
-    definition.library.function.extend(_functions_used(definition.node, whole).values())
+    definition.library.function.extend(graph_defs.functions_used(definition.node, whole).values())
     _rename_functions(definition, "function")
     _keep_inner_checks(definition)
     variables = _bind_captures(who, recording, definition)
-    for node in all_nodes(definition):
+    for node in graph_defs.all_nodes(definition):
         _require_stock(who, node)
         node.device = ""
-    for owner in (*all_nodes(definition), *definition.library.function):
+    for owner in (*graph_defs.all_nodes(definition), *definition.library.function):
         for key in {*_LOCAL} & {*owner.attr}:
             del owner.attr[key]
     return Graph(
@@ -119,25 +120,6 @@ def extracted(
 def handles(variables: Mapping[str, tf.Variable]) -> dict[str, tf.Tensor]:
     """Each variable's handle in the current function, which a read makes aware of the variable."""
     return {name: variable.value().op.inputs[0] for name, variable in variables.items()}
-
-
-def all_nodes(definition: Any) -> Iterator[Any]:
-    """The nodes of a graph and of its functions."""
-    yield from definition.node
-    for function in definition.library.function:
-        yield from function.node_def
-
-
-def copied(message: Any) -> Any:
-    """A copy of a protocol buffer."""
-    duplicate = type(message)()
-    duplicate.CopyFrom(message)
-    return duplicate
-
-
-def source_of(tensor: str) -> str:
-    """The node behind one of a node's inputs."""
-    return tensor.lstrip("^").partition(":")[0]
 
 
 def become(node: Any, op: str, dtype: int) -> None:
@@ -169,15 +151,15 @@ def _placeholders(definition: Any) -> list[Any]:
 def _ancestors(nodes: Mapping[str, Any], tensors: Iterable[str]) -> set[str]:
     found, waiting = set(), [*tensors]
     while waiting:
-        if (name := source_of(waiting.pop())) not in found:
+        if (name := graph_defs.producer(waiting.pop())) not in found:
             found.add(name)
             waiting.extend(nodes[name].input)
     return found
 
 
 def _asserts(node: Any, definition: Any) -> bool:
-    inner = (x for each in _functions_used([node], definition).values() for x in each.node_def)
-    return any(each.op in ("Assert", "CheckNumerics") for each in (node, *inner))
+    nodes = graph_defs.with_called([node], definition)
+    return any(each.op in ("Assert", "CheckNumerics") for each in nodes)
 
 
 def _keep_inner_checks(definition: Any) -> None:
@@ -192,29 +174,12 @@ def _keep_inner_checks(definition: Any) -> None:
 
 def _fold_fill(node: Any, nodes: Mapping[str, Any]) -> None:
     """`tf.zeros` is a `Const` when small and a `Fill` when large. This makes the two alike."""
-    if node.op != "Fill" or [nodes[source_of(x)].op for x in node.input] != ["Const"] * 2:
+    if node.op != "Fill" or [nodes[graph_defs.producer(x)].op for x in node.input] != ["Const"] * 2:
         return
-    sizes, value = (nodes[source_of(name)].attr["value"].tensor for name in node.input)
+    sizes, value = (nodes[graph_defs.producer(name)].attr["value"].tensor for name in node.input)
     become(node, "Const", value.dtype)
     filled = tf.make_tensor_proto(tf.make_ndarray(value), value.dtype, tf.make_ndarray(sizes))
     node.attr["value"].tensor.CopyFrom(filled)
-
-
-def _references(node: Any) -> Iterator[Any]:
-    for _, value in sorted(node.attr.items()):
-        yield from [value.func] if value.HasField("func") else value.list.func
-
-
-def _functions_used(nodes: Iterable[Any], definition: Any) -> dict[str, Any]:
-    """In the order of their first use."""
-    library = {each.signature.name: each for each in definition.library.function}
-    used, waiting = {}, [*nodes]
-    for node in waiting:
-        for name in (reference.name for reference in _references(node)):
-            if name in library and name not in used:
-                used[name] = library[name]
-                waiting.extend(library[name].node_def)
-    return used
 
 
 def _rename_functions(definition: Any, prefix: str) -> None:
@@ -222,8 +187,8 @@ def _rename_functions(definition: Any, prefix: str) -> None:
     for index, function in enumerate(definition.library.function):
         names[function.signature.name] = f"{prefix}_{index}"
         function.signature.name = f"{prefix}_{index}"
-    for node in all_nodes(definition):
-        for reference in _references(node):
+    for node in graph_defs.all_nodes(definition):
+        for reference in graph_defs.references(node):
             reference.name = names.get(reference.name, reference.name)
 
 

@@ -14,7 +14,7 @@ from tf2onnx import constants, optimizer, tf_loader, tfonnx
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import graphs, onnx_ops
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.runtime import arguments, drafts, notices, tf_internals
+from tf_flowext._src.runtime import arguments, drafts, graph_defs, notices, tf_internals
 from tf_flowext._src.runtime.version import __version__
 
 _OP = "onnx.export"
@@ -89,10 +89,10 @@ def write(
 
 def _function(graph: Graph, weights: Mapping[str, np.ndarray]) -> tuple[Any, Any, Any]:
     """A function of the inputs and the large weights, those by name, and the others as variables."""
-    definition = graphs.copied(graph.definition)
+    definition = graph_defs.copied(graph.definition)
     uses: dict[str, list[Any]] = {name: [] for name in weights}
     for node in definition.node:
-        for name in {*map(graphs.source_of, node.input)} & uses.keys():
+        for name in {*map(graph_defs.producer, node.input)} & uses.keys():
             uses[name].append(node)
     large, variables = {}, {}
     for node in (node for node in definition.node if node.name in weights):

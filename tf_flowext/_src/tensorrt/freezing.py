@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_internals, tf_trt
+from tf_flowext._src.runtime import graph_defs, tf_internals, tf_trt
 from tf_flowext._src.tensorrt import graphs
 from tf_flowext._src.tensorrt.settings import Unavailable
 
@@ -106,7 +106,7 @@ class Freezer:
                 value.attr["T"].type = node.attr["dtype"].type
                 node.CopyFrom(value)
         graphs.prune_library(definition)
-        for node in graphs.all_nodes(definition):
+        for node in graph_defs.all_nodes(definition):
             if node.op.startswith(("Collective", "Nccl")):
                 raise Unavailable(f"TF-TRT converts for one device, and {node.op} needs several")
             node.device = ""

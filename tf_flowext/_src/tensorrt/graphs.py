@@ -2,12 +2,12 @@
 
 import dataclasses
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_internals, tf_trt
+from tf_flowext._src.runtime import graph_defs, tf_internals, tf_trt
 from tf_flowext._src.runtime.tf_trt_segmenter import ENGINE, STRUCTURAL
 from tf_flowext._src.tensorrt.settings import Unavailable
 
@@ -29,48 +29,18 @@ class Graph:
 
     def copy(self) -> "Graph":
         """One whose definition can be edited."""
-        definition = tf.compat.v1.GraphDef()
-        definition.CopyFrom(self.definition)
-        return dataclasses.replace(self, definition=definition)
-
-
-def producer(tensor: str) -> str:
-    """The node behind an input such as `"a:1"` or `"^a"`."""
-    return tensor.lstrip("^").partition(":")[0]
-
-
-def all_nodes(definition: Any) -> Iterator[Any]:
-    """The nodes of a graph and of its functions."""
-    yield from definition.node
-    for function in definition.library.function:
-        yield from function.node_def
+        return dataclasses.replace(self, definition=graph_defs.copied(self.definition))
 
 
 def prune_library(definition: Any) -> None:
     """Drops the functions that nothing calls, such as gradients and native twins."""
     functions = definition.library.function
-    used = _called({each.signature.name: each for each in functions}, definition.node)
+    used = graph_defs.functions_used(definition.node, definition)
     for index in reversed(range(len(functions))):
         if functions[index].signature.name not in used:
             del functions[index]
     del definition.library.gradient[:]
     del definition.library.registered_gradients[:]
-
-
-def _references(node: Any) -> Iterator[Any]:
-    for value in node.attr.values():
-        yield from (value.func,) if value.HasField("func") else value.list.func
-
-
-def _called(functions: dict[str, Any], nodes: Iterable[Any]) -> set[str]:
-    waiting, found = list(nodes), set()
-    while waiting:
-        node = waiting.pop()
-        for name in (node.op, *(each.name for each in _references(node))):
-            if name in functions and name not in found:
-                found.add(name)
-                waiting += functions[name].node_def
-    return found
 
 
 def with_segments_as_calls(graph: Graph) -> Graph:
@@ -97,11 +67,9 @@ def marked_for_xla(graph: Graph) -> Graph:
 
 def checks_of(graph: Graph) -> Graph | None:
     """The part of `graph` that its assertions and prints need, if it has any."""
-    functions = {each.signature.name: each for each in graph.definition.library.function}
 
     def is_check(node: Any) -> bool:
-        inner = (each for name in _called(functions, [node]) for each in functions[name].node_def)
-        return node.op in _CHECKS or any(each.op in _CHECKS for each in inner)
+        return any(each.op in _CHECKS for each in graph_defs.with_called([node], graph.definition))
 
     if not (checks := [node.name for node in graph.definition.node if is_check(node)]):
         return None
@@ -111,11 +79,10 @@ def checks_of(graph: Graph) -> Graph | None:
     )
     waiting = [*checks, *graph.inputs]
     while waiting:
-        if (needed := nodes.pop(producer(waiting.pop()), None)) is not None:
+        if (needed := nodes.pop(graph_defs.producer(waiting.pop()), None)) is not None:
             definition.node.append(needed)
             waiting += needed.input
-    inner = (x for name in _called(functions, definition.node) for x in functions[name].node_def)
-    for node in (*definition.node, *inner):
+    for node in graph_defs.with_called(definition.node, definition):
         if node.op not in _CHECKS | _CALLS and tf_trt.is_stateful(node.op):
             raise Unavailable(f"its assertions or prints wait for {node.op}, which would run twice")
     done = definition.node.add(name=f"checked_{uuid.uuid4().hex}", op="Const")
@@ -132,12 +99,12 @@ def _imported(graph: Graph, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
     names = {function.signature.name for function in definition.library.function}
     for function in definition.library.function:
         function.signature.name += suffix
-    for node in all_nodes(definition):
+    for node in graph_defs.all_nodes(definition):
         node.op += suffix if node.op in names else ""
-        for reference in _references(node):
+        for reference in graph_defs.references(node):
             reference.name += suffix if reference.name in names else ""
     # Feeding a placeholder does not feed those that only wait for it.
-    waits = {f"^{producer(name)}" for name in graph.inputs}
+    waits = {f"^{graph_defs.producer(name)}" for name in graph.inputs}
     for node in definition.node:
         node.input[:] = [name for name in node.input if name not in waits]
     feeds = dict(zip(graph.inputs, tensors, strict=True))

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.tensorrt import graphs, sources
+from tf_flowext._src.runtime import graph_defs
+from tf_flowext._src.tensorrt import sources
 
 FP32, FP16, INT8 = PRECISION_MODES = ["FP32", "FP16", "INT8"]
 
@@ -121,10 +122,10 @@ def _from_graph_def(test: str, params: Any, output_name: str) -> tuple[Any, list
     nodes = {node.name: node for node in params.gdef.node}
     inputs, outputs = params.input_names, params.output_names or [output_name]
     for name in (*inputs, *outputs):
-        if graphs.producer(name) not in nodes:
+        if graph_defs.producer(name) not in nodes:
             raise ValueError(f"{test}: gdef has no node {name!r}")
     specs = []
-    for node in (nodes[graphs.producer(name)] for name in inputs):
+    for node in (nodes[graph_defs.producer(name)] for name in inputs):
         if "dtype" not in node.attr or "shape" not in node.attr:
             raise ValueError(
                 f"{test}: the input {node.name!r} must be a placeholder, not {node.op}"

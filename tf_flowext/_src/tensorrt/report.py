@@ -9,9 +9,10 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tf_flowext._src.runtime import graph_defs
 from tf_flowext._src.runtime.tables import table
 from tf_flowext._src.runtime.tf_trt_segmenter import ENGINE, STRUCTURAL
-from tf_flowext._src.tensorrt import drawing, graphs
+from tf_flowext._src.tensorrt import drawing
 from tf_flowext._src.tensorrt.interpreter import Segmented
 from tf_flowext._src.tensorrt.settings import Settings
 
@@ -133,7 +134,7 @@ def describe(segmented: Segmented, settings: Settings, reason: str | None) -> Re
     functions = {each.signature.name: each for each in definition.library.function}
     # The converter reads the graph through a call, whose name it puts before each node's.
     scope = re.compile(r"^(Stateful)?PartitionedCall/" if reason is None else "^")
-    shown = {name: name for name in map(graphs.producer, segmented.graph.inputs)}
+    shown = {name: name for name in map(graph_defs.producer, segmented.graph.inputs)}
     inputs, engines, rejected = list(shown), [], []
     too_few = (
         "convertible, but TF-TRT kept no segment for it "
@@ -168,7 +169,7 @@ def describe(segmented: Segmented, settings: Settings, reason: str | None) -> Re
 
 def _edges(definition: Any, shown: dict[str, str]) -> list[tuple[str, str]]:
     feeders = {
-        node.name: [graphs.producer(x) for x in node.input if not x.startswith("^")]
+        node.name: [graph_defs.producer(x) for x in node.input if not x.startswith("^")]
         for node in definition.node
     }
     edges: dict[tuple[str, str], None] = {}
