@@ -132,6 +132,18 @@ def test_a_keras_model(tmp_path):
     assert flow.tensorrt.convert(headed)(X).shape == (len(X), 3)
 
 
+@pytest.mark.parametrize("names", ["a", "ab"])
+@pytest.mark.parametrize("nest", [dict, lambda inputs: [*inputs.values()]])
+def test_a_keras_model_with_nested_inputs(tmp_path, nest, names):
+    inputs = {name: tf.keras.Input((6,), name=name) for name in names}
+    model = tf.keras.Model(nest(inputs), inputs["a"] - 3 * inputs[names[-1]])
+    arrays = dict(zip(names, (X, X * X), strict=False))
+    expected = X - 3 * arrays[names[-1]]
+    assert_close(in_onnx(model, tmp_path)(*arrays.values())[0], expected)
+    given = nest(arrays) if nest is dict or len(names) > 1 else X
+    assert_close(flow.tensorrt.convert(model)(given), expected)
+
+
 def test_a_function_that_has_run_its_native_op(tmp_path):
     spec = tf.TensorSpec([None, None])
     function = tf.function(lambda x: {"y": flow.ops.fused_scale_tril(x, scale=2)})

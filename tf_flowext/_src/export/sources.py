@@ -1,7 +1,6 @@
 """Turns what can be exported into graphs: a job, a Keras model or a `tf.function`."""
 
 import functools
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from tf_flowext._src.export import batching, graphs
 from tf_flowext._src.export.graphs import Graph
 from tf_flowext._src.jobs import portable
 from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import notices
+from tf_flowext._src.runtime import notices, signatures
 
 
 class JobGraphs:
@@ -87,9 +86,9 @@ def of_callable(op: str, source: Any, input_signature: Any) -> tuple[str, Graph]
     if is_keras and not source.built:
         raise ValueError(f"{op}: {name} has no weights yet; call it once first")
     is_flat = len(specs) == len(input_signature) and not is_keras
-    defaults = _parameter_names(source) if is_flat else []
-    defaults += [f"input_{index}" for index in range(len(defaults), len(specs))]
-    names = [spec.name or default for spec, default in zip(specs, defaults, strict=False)]
+    function = getattr(source, "python_function", source) if is_flat else None
+    defaults = signatures.parameter_names(function, len(specs))
+    names = [spec.name or default for spec, default in zip(specs, defaults, strict=True)]
     if len({*names}) < len(names):
         raise ValueError(f"{op}: the inputs need distinct names, got {', '.join(names)}")
     recordings = []
@@ -117,13 +116,6 @@ def _own_signature(function: Any) -> Any:
 
 
 def _keras_signature(model: Any) -> Any:
-    if not (inputs := getattr(model, "inputs", None)):
-        # A `PartialFCModel` takes what its backbone takes.
-        return _keras_signature(model.backbone) if hasattr(model, "backbone") else None
-    nested = getattr(model, "input", None) if len(inputs) > 1 else inputs[0]
-    return [tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), nested)]
-
-
-def _parameter_names(function: Any) -> list[str]:
-    parameters = inspect.signature(getattr(function, "python_function", function)).parameters
-    return [name for name, each in parameters.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
+    if (inputs := signatures.keras_inputs(model)) is None:
+        return None
+    return [tf.nest.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), inputs)]

@@ -1,7 +1,6 @@
 """Jobs, functions, Keras models and SavedModels, each as one flat concrete function."""
 
 import dataclasses
-import inspect
 import keyword
 import os
 import re
@@ -12,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.runtime import arguments, signatures
 from tf_flowext._src.tensorrt.settings import Settings
 
 
@@ -107,7 +106,7 @@ def source_of(op: str, given: Any, input_signature: Any, signature_key: str | No
     name = f"function {getattr(given, '__name__', type(given).__name__)!r}"
     if input_signature is None and hasattr(given, "structured_input_signature"):
         args, kwargs = given.structured_input_signature
-        parameters = dict(zip(_parameter_names(given, args), args, strict=True)) | kwargs
+        parameters = _by_parameter(given, args) | kwargs
 
         def call(*values: Any) -> Any:
             return given(
@@ -117,7 +116,7 @@ def source_of(op: str, given: Any, input_signature: Any, signature_key: str | No
         return traced(name, call, parameters, given)
     declared = getattr(given, "input_signature", None)
     specs = _specs(op, name, declared if input_signature is None else input_signature)
-    return traced(name, given, dict(zip(_parameter_names(given, specs), specs, strict=True)), given)
+    return traced(name, given, _by_parameter(given, specs), given)
 
 
 def traced(name: str, call: Callable[..., Any], parameters: dict[str, Any], owner: Any) -> Source:
@@ -154,15 +153,12 @@ def _job(op: str, job: Any) -> Source:
 
 def _keras(op: str, model: Any, input_signature: Any) -> Source:
     name = f"model {model.name!r}"
-    # A `PartialFCModel` takes what its backbone takes.
-    first = model if getattr(model, "inputs", None) else getattr(model, "backbone", model)
-    if input_signature is None and getattr(first, "inputs", None):
-        layout = first.inputs if hasattr(first, "add") else first.input
-        named = isinstance(layout, list | tuple) and len(layout) > 1
+    if input_signature is None and (layout := signatures.keras_inputs(model)) is not None:
+        named = isinstance(layout, list | tuple)
         specs = tf.nest.map_structure(
             lambda x: tf.TensorSpec(x.shape, x.dtype, x.name if named else None), layout
         )
-        input_signature = specs if isinstance(specs, list | tuple) else [specs]
+        input_signature = specs if named else [specs]
     specs = _specs(op, name, input_signature)
     parameters = {"inputs": specs[0] if len(specs) == 1 else specs}
     return traced(name, lambda inputs: model(inputs, training=False), parameters, model)
@@ -215,13 +211,8 @@ def _specs(op: str, name: str, signature: Any) -> list[Any]:
     return tf.nest.map_structure(spec, listed)
 
 
-def _parameter_names(function: Any, specs: Sequence[Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-        names = [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-    except (TypeError, ValueError):
-        names = []
-    return [*names, *(f"input_{index}" for index in range(len(names), len(specs)))][: len(specs)]
+def _by_parameter(function: Any, specs: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(signatures.parameter_names(function, len(specs)), specs, strict=True))
 
 
 def _leaf_names(parameter: str, specs: Any) -> list[str]:
