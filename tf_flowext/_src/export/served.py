@@ -83,12 +83,7 @@ class Job:
         return [np.asarray(results[name].numpy()) for name in self.outputs]
 
     def _array(self, who: str, declared: manifest.Tensor, value: Any) -> np.ndarray:
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{who} must be an array: {error}") from error
-        if array.dtype.kind not in "biuf" and array.dtype != tf.bfloat16.as_numpy_dtype:
-            raise TypeError(f"{who} must be an array of numbers, got {value!r:.80}")
+        array = arguments.numeric_array(who, value)
         wanted = [None if a in declared.batch_axes else n for a, n in enumerate(declared.shape)]
         if not tf.TensorShape(wanted).is_compatible_with(array.shape):
             note = f"; its batch size is fixed, as {self._fixed}" if self._fixed else ""

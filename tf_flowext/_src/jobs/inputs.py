@@ -82,12 +82,7 @@ class FixedTensorDef:
             return tf_internals.host_tensor(value.copy())
         if isinstance(value, tf.Tensor) and value.dtype == self.dtype:
             return value
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{who} must be an array: {error}") from error
-        if array.dtype.kind not in "biuf" and array.dtype != tf.bfloat16.as_numpy_dtype:
-            raise TypeError(f"{who} must be an array of numbers, got {value!r:.80}")
+        array = arguments.numeric_array(who, value)
         with np.errstate(invalid="ignore"):
             converted = array.astype(self._numpy_dtype, order="C")
         if self.dtype.is_integer and converted.dtype != array.dtype and (converted != array).any():

@@ -100,6 +100,17 @@ def dtype(op: str, value: Any) -> tf.DType:
     return found
 
 
+def numeric_array(who: str, value: Any) -> np.ndarray:
+    """`value` as an array of real numbers. `who` names both the op and the argument."""
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{who} must be an array: {error}") from error
+    if array.dtype.kind not in "biuf" and array.dtype != tf.bfloat16.as_numpy_dtype:
+        raise TypeError(f"{who} must be an array of numbers, got {value!r:.80}")
+    return array
+
+
 def call_with_fields(op: str, name: str, function: Callable[..., Any], fields: Any) -> Any:
     """`function(**fields)`, for a dictionary that a user wrote and that errors call `name`."""
     if not isinstance(fields, Mapping):
