@@ -115,6 +115,16 @@ def test_each_kind_of_source_converts_and_saves(kind, tmp_path):
         converted.save(tmp_path / "converted")
 
 
+def test_an_export_gives_its_latest_version(tmp_path):
+    for version in (9, 10):
+        flow.clear_default_session()
+        job = graphs.trt_job(lambda x, n=version: dense(x, n * W), flow.FunctionConfig())
+        model = flow.saved_model.ModelBuilder(tmp_path).Version(version)
+        model.AddFunction(job)
+        model.Save()
+    assert_close(convert(tmp_path)(X)["output_0"], dense(X, 10 * W, np))
+
+
 def test_a_converted_function_keeps_its_nesting_and_follows_its_variables(loaded):
     w = tf.Variable(W)
 

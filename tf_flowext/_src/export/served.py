@@ -1,7 +1,6 @@
 """A loaded model, and one of its signatures as a function of arrays."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from tf_flowext._src.checkpoints import reading
 from tf_flowext._src.export import manifest
 from tf_flowext._src.jobs import chunks
 from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.runtime import arguments, tf_internals
+from tf_flowext._src.runtime import arguments, model_versions, tf_internals
 
 _Member = TypeVar("_Member")
 
@@ -105,9 +104,7 @@ def version_path(op: str, root: Path, version: int | None) -> Path:
     """The directory of a version, or of the latest."""
     if not root.is_dir():
         raise ValueError(f"{op}: {root} is not a directory")
-    names = sorted(name for name in os.listdir(root) if re.fullmatch("[0-9]+", name))
-    found = {int(name): root / name for name in names if (root / name).is_dir()}
-    if not found:
+    if not (found := model_versions.under(root)):
         hint = "; pass the directory above it" if (root / manifest.LOCATION).exists() else ""
         raise ValueError(f"{op}: {root} holds no numbered version of a model{hint}")
     if version is not None and version not in found:

@@ -5,13 +5,14 @@ import keyword
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import arguments, signatures
+from tf_flowext._src.runtime import arguments, model_versions, signatures
 from tf_flowext._src.tensorrt.settings import Settings
 
 
@@ -165,6 +166,9 @@ def _keras(op: str, model: Any, input_signature: Any) -> Source:
 
 
 def _load(op: str, path: str) -> Any:
+    may_be_root = os.path.isdir(path) and not tf.saved_model.contains_saved_model(path)
+    if may_be_root and (versions := model_versions.under(Path(path))):
+        path = os.fspath(versions[max(versions)])
     if not tf.saved_model.contains_saved_model(path):
         raise FileNotFoundError(f"{op}: there is no SavedModel in {path!r}")
     try:

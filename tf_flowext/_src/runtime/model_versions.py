@@ -1,0 +1,11 @@
+"""A model's folder holds a numbered SavedModel for each version, as in TensorFlow Serving."""
+
+import os
+import re
+from pathlib import Path
+
+
+def under(root: Path) -> dict[int, Path]:
+    """The folder of each version."""
+    names = sorted(name for name in os.listdir(root) if re.fullmatch("[0-9]+", name))
+    return {int(name): root / name for name in names if (root / name).is_dir()}
