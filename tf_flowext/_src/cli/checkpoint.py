@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.checkpoints import conversion, formats, reading, staging, writing
+from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.jobs import chunks
 from tf_flowext._src.runtime.progress import Progress
@@ -17,15 +18,13 @@ from tf_flowext._src.runtime.progress import Progress
 
 def add_to(commands: Any) -> None:
     """Adds the command and its own subcommands to a parser's."""
-    summary = "show, check or convert a checkpoint"
-    parser = commands.add_parser("checkpoint", help=summary, description=summary)
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    actions = parsing.group(commands, "checkpoint", "show, check or convert a checkpoint")
 
     def action(name: str, summary: str, function: Callable[..., None], **paths: str) -> None:
-        added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(action=functools.partial(_run, f"checkpoint {name}", function, paths))
+        run = functools.partial(_run, f"checkpoint {name}", function, paths)
+        add = parsing.command(actions, name, summary, run)
         for path, meaning in paths.items():
-            added.add_argument(path, metavar=path.upper(), help=meaning)
+            add(path, metavar=path.upper(), help=meaning)
 
     either = "a checkpoint's directory, or a TensorFlow checkpoint"
     action("list", "show each variable's dtype, shape and size", _list, path=either)

@@ -1,14 +1,15 @@
 """The `tf-flowext` command."""
 
 import argparse
+import functools
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, run, trt, worker
+from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, parsing, run, trt, worker
 from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.runtime import arguments
 from tf_flowext._src.runtime.version import __version__
 
@@ -18,11 +19,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="tf-flowext", description="The tools of tf_flowext.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str, action: Callable[[argparse.Namespace], None]) -> Any:
-        added = commands.add_parser(name, help=summary, description=summary)
-        added.set_defaults(action=action)
-        return added.add_argument
+    command = functools.partial(parsing.command, commands)
 
     command("info", "show the versions, the devices and the native library", lambda _: info.show())
 
@@ -33,8 +30,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         metavar="DIR",
         help="a folder of images for each identity, or of packed records (default: digits)",
     )
-    add("--steps", type=_at_least(1), default=2000, help="training steps (default: %(default)s)")
-    add("--batch", type=_at_least(2), default=128, help="examples in a step (default: %(default)s)")
+    add("--steps", type=at_least(1), default=2000, help="training steps (default: %(default)s)")
+    add("--batch", type=at_least(2), default=128, help="examples in a step (default: %(default)s)")
     add(
         "--sample-rate",
         type=_rate,
@@ -43,11 +40,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add(
         "--size",
-        type=_at_least(8),
+        type=at_least(8),
         default=32,
         help="side that --data is scaled to (default: %(default)s)",
     )
-    add("--seed", type=_at_least(0), default=0, help="fixes the data, the weights and the samples")
+    add("--seed", type=at_least(0), default=0, help="fixes the data, the weights and the samples")
     add(
         "--output",
         type=Path,
@@ -59,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--checkpoints", type=Path, metavar="DIR", help="save there, and resume from the latest")
     add(
         "--save-every",
-        type=_at_least(1),
+        type=at_least(1),
         default=200,
         metavar="STEPS",
         help="with --checkpoints (default: %(default)s)",
@@ -70,12 +67,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="PROGRAM ARGS...", help="passed on as given")
 
     add = command("worker", "hold shards for a program that runs on another machine", worker.run)
-    add("--machine", type=_at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
-    add("--port", type=_at_least(1), help="the port to listen on (default: TF_CONFIG)")
+    add("--machine", type=at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
+    add("--port", type=at_least(1), help="the port to listen on (default: TF_CONFIG)")
 
     build_cuda.add_to(commands)
     checkpoint.add_to(commands)
-    ofrecord.add_to(commands, _at_least)
+    ofrecord.add_to(commands)
     trt.add_to(commands)
 
     options = parser.parse_args(argv)
@@ -98,15 +95,6 @@ def _demo(options: argparse.Namespace) -> None:
 
 def _run(options: argparse.Namespace) -> None:
     run.run(options.command, options.m)
-
-
-def _at_least(minimum: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < minimum:
-            raise argparse.ArgumentTypeError(f"must be at least {minimum}, got {text}")
-        return int(text)
-
-    return integer
 
 
 def _rate(text: str) -> float:

@@ -3,20 +3,23 @@
 import argparse
 import collections
 import contextlib
+import functools
 import importlib.util
 import io
 import json
 import os
 import random
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
 from tf_flowext._src.kernels import dispatch
@@ -27,16 +30,10 @@ IMAGE, LABEL = "encoded", "label"
 _SHOWN = 6
 
 
-def add_to(commands: Any, at_least: Callable[[int], Callable[[str], int]]) -> None:
+def add_to(commands: Any) -> None:
     """Adds the subcommand and its own."""
     summary = "pack images into OFRecord files, or check such files"
-    group = commands.add_parser("ofrecord", help=summary, description=summary)
-    actions = group.add_subparsers(required=True, metavar="ACTION")
-
-    def action(name: str, summary: str, run: Callable[[argparse.Namespace], None]) -> Any:
-        added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(action=run)
-        return added.add_argument
+    action = functools.partial(parsing.command, parsing.group(commands, "ofrecord", summary))
 
     add = action("pack", "write a folder of images for each identity as shuffled records", pack)
     add("source", type=Path, help="the folder that holds the identities' folders")

@@ -7,13 +7,13 @@ import shlex
 import subprocess
 import sys
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.tensorrt import api, drawing, interpreter, report, sources
 from tf_flowext._src.tensorrt.freezing import Freezer
@@ -26,14 +26,10 @@ _MARK = ".tf-flowext-trt"
 
 def add_to(commands: Any) -> None:
     """Adds the command and its own subcommands to a parser's."""
-    summary = "partition or convert a model with TF-TRT"
-    parser = commands.add_parser("trt", help=summary, description=summary)
-    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    actions = parsing.group(commands, "trt", "partition or convert a model with TF-TRT")
 
-    def action(name: str, summary: str, function: Callable[[argparse.Namespace], None]) -> Any:
-        added = actions.add_parser(name, help=summary, description=summary)
-        added.set_defaults(action=functools.partial(_run, function))
-        return added.add_argument
+    def action(name: str, summary: str, function: parsing.Action) -> Any:
+        return parsing.command(actions, name, summary, functools.partial(_run, function))
 
     analyze = action("analyze", "show the engines and the rejected nodes", _analyze)
     convert = action("convert", "write a converted SavedModel", _convert)
@@ -68,7 +64,7 @@ def add_to(commands: Any) -> None:
     add("--tensorflow", default=_LAST_WITH_TF_TRT, metavar="VERSION", help="(default: %(default)s)")
 
 
-def _run(function: Callable[[argparse.Namespace], None], options: argparse.Namespace) -> None:
+def _run(function: parsing.Action, options: argparse.Namespace) -> None:
     try:
         function(options)
     except BrokenPipeError:  # As under `| head`.
