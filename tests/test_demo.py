@@ -1,4 +1,5 @@
 import re
+import sys
 
 import numpy as np
 import pytest
@@ -96,3 +97,20 @@ def test_bad_flags_are_named(capsys, flag):
     with pytest.raises(SystemExit):
         main(["demo", flag])
     assert re.search("{}: must be .* got {}".format(*flag.split("=")), capsys.readouterr().err)
+
+
+def test_missing_packages_go_by_the_names_that_pip_knows(monkeypatch):
+    for module in ("PIL", "sklearn"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=r"run pip install pillow scikit-learn$"):
+        main(["demo"])
+
+
+def test_ctrl_c_is_one_line(tmp_path, monkeypatch, capsys):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(digits, "task", interrupted)
+    with pytest.raises(SystemExit, match=r"^130$"):
+        main(["demo", f"--output={tmp_path / 'x.png'}"])
+    assert capsys.readouterr().err == "tf-flowext: interrupted\n"

@@ -2,13 +2,13 @@
 
 import argparse
 import functools
-import importlib.util
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, parsing, run, trt, worker
-from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.runtime import arguments
 from tf_flowext._src.runtime.version import __version__
@@ -80,14 +80,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         options.action(options)
     except CommandError as error:
         sys.exit(f"tf-flowext: {error}")
+    except KeyboardInterrupt:
+        print("tf-flowext: interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
 
 
 def _demo(options: argparse.Namespace) -> None:
-    needed = ("matplotlib", "PIL", "sklearn", "tqdm")
-    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
-        raise CommandError(
-            f"the demo needs {', '.join(missing)}; in the project's folder, run pip install '.[demo]'"
-        )
+    require_modules("the demo", "matplotlib", "PIL", "sklearn", "tqdm")
     from tf_flowext._src.cli.demo import command
 
     command.run(options)

@@ -4,7 +4,6 @@ import argparse
 import collections
 import contextlib
 import functools
-import importlib.util
 import io
 import json
 import os
@@ -18,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.cli import parsing
-from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
@@ -61,8 +60,7 @@ def reporting() -> Iterator[None]:
 @reporting()
 def pack(options: argparse.Namespace) -> None:
     """Writes the parts and their manifest in a hidden folder, which then takes the output's name."""
-    if missing := [name for name in ("PIL", "tqdm") if importlib.util.find_spec(name) is None]:
-        raise CommandError(f"pack needs {', '.join(missing)}; run pip install pillow tqdm")
+    require_modules("pack", "PIL", "tqdm")
     from tqdm import tqdm
 
     from tf_flowext._src.cli import pictures
