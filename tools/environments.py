@@ -92,6 +92,8 @@ class Project:
         project = cls(folder)
         recipe, wanted = folder / "recipe.txt", "\n".join([python, *requirements])
         if not (project.python.exists() and recipe.exists() and recipe.read_text() == wanted):
+            if not recipe.exists() and any(folder.glob("*")):
+                raise CheckError(f"{folder} is in the way, and is not a project that this made")
             project.remove()
             run(*UV, "venv", "--no-project", "--python", find_python(python), folder)
             recipe.write_text(wanted)
