@@ -54,7 +54,7 @@ def export(
     opset = _DEFAULT_OPSET if opset is None else arguments.integer(_OP, "opset", opset)
     if missing := [name for name in ("tf2onnx", "onnx") if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
-            f"{_OP} needs {' and '.join(missing)}; in the project's folder, run pip install '.[onnx]'"
+            f"{_OP} needs {' and '.join(missing)}; run pip install 'tf2onnx>=1.17'"
         )
     from tf_flowext._src.export import onnx_files
 
