@@ -1,7 +1,6 @@
 """A loaded model, and one of its signatures as a function of arrays."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +14,7 @@ from tf_flowext._src.checkpoints import reading
 from tf_flowext._src.export import manifest
 from tf_flowext._src.jobs import chunks
 from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.runtime import arguments, tf_internals
+from tf_flowext._src.runtime import arguments, model_versions, tf_internals
 
 _Member = TypeVar("_Member")
 
@@ -83,12 +82,7 @@ class Job:
         return [np.asarray(results[name].numpy()) for name in self.outputs]
 
     def _array(self, who: str, declared: manifest.Tensor, value: Any) -> np.ndarray:
-        try:
-            array = np.asarray(value)
-        except ValueError as error:
-            raise ValueError(f"{who} must be an array: {error}") from error
-        if array.dtype.kind not in "biuf" and array.dtype != tf.bfloat16.as_numpy_dtype:
-            raise TypeError(f"{who} must be an array of numbers, got {value!r:.80}")
+        array = arguments.numeric_array(who, value)
         wanted = [None if a in declared.batch_axes else n for a, n in enumerate(declared.shape)]
         if not tf.TensorShape(wanted).is_compatible_with(array.shape):
             note = f"; its batch size is fixed, as {self._fixed}" if self._fixed else ""
@@ -110,9 +104,7 @@ def version_path(op: str, root: Path, version: int | None) -> Path:
     """The directory of a version, or of the latest."""
     if not root.is_dir():
         raise ValueError(f"{op}: {root} is not a directory")
-    names = sorted(name for name in os.listdir(root) if re.fullmatch("[0-9]+", name))
-    found = {int(name): root / name for name in names if (root / name).is_dir()}
-    if not found:
+    if not (found := model_versions.under(root)):
         hint = "; pass the directory above it" if (root / manifest.LOCATION).exists() else ""
         raise ValueError(f"{op}: {root} holds no numbered version of a model{hint}")
     if version is not None and version not in found:
