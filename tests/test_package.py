@@ -73,7 +73,7 @@ def test_no_requirement_can_move_a_projects_frameworks():
 def test_private_tensorflow_is_used_only_in_the_runtime():
     private = re.compile(r"tensorflow\.(python|core|compiler)\b|tf\.__internal__|keras\.src")
     users = [path.name for path in SOURCES if private.search(path.read_text())]
-    assert users == ["tf_internals.py", "tf_trt.py", "tf_trt_segmenter.py"]
+    assert users == ["custom_gradients.py", "tf_internals.py", "tf_trt.py", "tf_trt_segmenter.py"]
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

@@ -15,6 +15,7 @@ from tests import reference, support
 from tests.cuda import building
 from tests.jobs import test_partial_fc as in_jobs
 from tests.keras import head_support
+from tests.keras.registry import IS_KERAS_3
 from tests.kernels import test_execution_modes as modes
 from tests.kernels.test_execution_modes import LABELS, MODES, W, X, check, every_case
 from tf_flowext import ops
@@ -203,7 +204,7 @@ def test_keras_trains_as_on_the_composite():
     }
 
 
-@pytest.mark.skipif(not head_support.IS_KERAS_3, reason="Keras 2 has no jit_compile='auto'")
+@pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 has no jit_compile='auto'")
 def test_auto_keeps_the_head_out_of_xla(monkeypatch):
     # What Keras decides on a machine with a GPU.
     monkeypatch.setattr(keras.Model, "_resolve_auto_jit_compile", lambda _: True)
