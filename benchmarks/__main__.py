@@ -8,14 +8,15 @@ import re
 import statistics
 import sys
 from collections.abc import Iterator
+from functools import partial
 
 from benchmarks import report, turns
 from benchmarks.workloads import WORKLOADS, Workload
 
 
-def play(work: Workload, pattern: str) -> Iterator[tuple[str, report.Result]]:
+def play(work: Workload, pattern: str, warm_up: int) -> Iterator[tuple[str, report.Result]]:
     """A match with each contestant whose name has the `pattern`."""
-    start = turns.cold if work.is_cold else turns.warm
+    start = turns.cold if work.is_cold else partial(turns.warm, warm_up=warm_up)
     with start(work.ours) as ours:
         for contestant in (*work.peers, *work.yardsticks):
             if not re.search(pattern, contestant.name):
@@ -39,12 +40,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="run these workloads")
     parser.add_argument("--against", default="", help="a regular expression for the contestants")
+    parser.add_argument("--warm-up", type=int, default=2, help="turns before the first timed one")
     options = parser.parse_args()
     hardware = report.machine()
     results: dict[str, dict[str, report.Result]] = {}
     try:
         for key in options.only or WORKLOADS:
-            for name, result in play(WORKLOADS[key], options.against):
+            for name, result in play(WORKLOADS[key], options.against, options.warm_up):
                 print(f"{key}, {name}: {result}", file=sys.stderr, flush=True)
                 results.setdefault(key, {})[name] = result
     except ChildProcessError as error:

@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-_WARM_UP_STEPS = 2
 _SECONDS_A_TURN = 0.15
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_A_MATCH = 10
@@ -50,10 +49,10 @@ Player = Callable[[], Turn]
 
 
 @contextlib.contextmanager
-def warm(contestant: Contestant) -> Iterator[Player]:
-    """Keeps the contestant in one process, and times its steps after a warm-up."""
+def warm(contestant: Contestant, warm_up: int) -> Iterator[Player]:
+    """Keeps the contestant in one process, and times its steps after `warm_up` turns."""
     with _process(contestant) as play:
-        for _ in range(_WARM_UP_STEPS):
+        for _ in range(warm_up):
             play()
         yield play
 
