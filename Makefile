@@ -11,23 +11,33 @@ NATIVE_SOURCES := custom_ops/build.py custom_ops/exports.map \
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
+# A second run of the same property tests tries fewer random cases.
+FEW := TF_FLOWEXT_TEST_EXAMPLES=$(or $(TF_FLOWEXT_TEST_EXAMPLES),5)
+# The tests import a small part of what is installed, and start many processes. So Python compiles
+# a module when it is first imported, and keeps the result.
+INSTALL := -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
-.PHONY: wheel matrix test-install reference
+.PHONY: environments wheel matrix test-install reference
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
 
-test: test-newest test-oldest
+# Both at once. The tests themselves use every core, so they run in turn.
+environments:
+	@$(MAKE) --no-print-directory -s -j2 $(VENV)/test.stamp $(OLDEST)/test.stamp
+
+test: environments test-newest test-oldest
 
 test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
 	$(TRT) $(VENV)/bin/python $(PYTEST)
 
 # The library that was built above, unchanged, on the oldest supported TensorFlow.
 test-oldest: $(OLDEST)/test.stamp $(LIBRARY)
-	$(OLDEST)/bin/python $(PYTEST) tests/kernels tests/keras tests/host tests/tensorrt \
+	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/keras tests/host tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
 test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
@@ -45,7 +55,7 @@ test-install: dist/wheel.stamp
 reference: $(VENV)/test.stamp
 	$(VENV)/bin/python -m tools.reference
 
-lint: $(VENV)/lint.stamp
+lint: $(VENV)/test.stamp
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -66,12 +76,12 @@ $(VENV)/bin/python $(OLDEST)/bin/python:
 
 # Installing the package also compiles the library.
 $(VENV)/%.stamp: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable '.[$*]'
+	$(VENV)/bin/python $(INSTALL) --editable '.[$*]'
 	@touch $@
 
 # This one runs the package from the checkout, so that nothing is compiled again.
 $(OLDEST)/test.stamp: Makefile | $(OLDEST)/bin/python
-	$(OLDEST)/bin/python -m pip install --quiet tensorflow==2.15.1 tensorflow-addons==0.23.0 \
+	$(OLDEST)/bin/python $(INSTALL) tensorflow==2.15.1 tensorflow-addons==0.23.0 \
 		hypothesis matplotlib pillow pytest pytest-xdist scikit-learn scipy tqdm \
 		onnx==1.17.0 onnxruntime 'setuptools>=70.1' tf2onnx
 	@touch $@

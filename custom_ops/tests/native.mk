@@ -39,7 +39,7 @@ endif
 # --batch leaves no server behind. The tests of the stock ops have no use for the library.
 test-bazel: $(VENV)/test.stamp
 	$(BAZEL) --batch test //custom_ops:all $(BAZEL_FLAGS)
-	TF_FLOWEXT_LIBRARY=$(CURDIR)/build/bazel-bin/custom_ops/libflowext.so \
+	$(FEW) TF_FLOWEXT_LIBRARY=$(CURDIR)/build/bazel-bin/custom_ops/libflowext.so \
 		$(VENV)/bin/python $(PYTEST) tests/kernels -k 'not tensorflow'
 
 $(BAZEL_ENV)/bin/bazel:

@@ -96,6 +96,7 @@ def test_each_job_of_the_gan_lowers_its_own_loss(gan, noise):
     assert np.abs(gan.draw(noise) - drawn).max() > 1e-3
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("command", "printed"),
     [

@@ -36,9 +36,9 @@ def isolated():
     "scenario",
     [
         "train_then_kill",
-        "stop",
-        "missing_and_mistaken",
         "one_machine_opens_no_socket",
+        pytest.param("stop", marks=pytest.mark.thorough),
+        pytest.param("missing_and_mistaken", marks=pytest.mark.thorough),
         pytest.param("checkpoint", marks=pytest.mark.thorough),
         pytest.param("exit_beside_a_stopped_worker", marks=pytest.mark.thorough),
         pytest.param("one_script_on_each_machine both", marks=pytest.mark.thorough),
