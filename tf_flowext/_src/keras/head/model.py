@@ -11,6 +11,7 @@ from tf_flowext._src.keras.head.metrics import OP, Metrics
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.update import Update
 from tf_flowext._src.kernels import checks, class_scores, dispatch
+from tf_flowext._src.runtime import custom_gradients
 from tf_flowext._src.updates.storage import Gradient
 
 _LEGACY = (".h5", ".hdf5")
@@ -102,14 +103,22 @@ class PartialFCModel(keras.Model):
         elif rows is not None:
             rows = Gradient(rows)
         update.apply(rows, list(zip(gradients, variables, strict=True)))
-        return self.get_metrics_result()
+        return self._end_step()
 
     @dispatch.without_autograph
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         x, labels, weights = _unpacked(data)
         with dispatch.final_graph():
             self._loss(self(x, training=False), labels, weights, training=False, backward=None)
-        return self.get_metrics_result()
+        return self._end_step()
+
+    def _end_step(self) -> dict[str, tf.Tensor]:
+        results = self.get_metrics_result()
+        # TensorFlow's all-reduce, which Keras 2's optimizers call even on one device, has a custom
+        # gradient. It would keep this graph, and so the centers, for good.
+        if not tf.executing_eagerly():
+            custom_gradients.adopt_all(tf.compat.v1.get_default_graph())
+        return results
 
     def _loss(
         self,
