@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests.keras import head_support
 from tests.support import plain_sgd, run_python, stored, variable
 
 tp = flow.typing
@@ -67,12 +68,12 @@ def test_clearing_frees_a_large_head_at_once():
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_discarded_keras_head_frees_its_centers(replicas):
-    devices = [f"CPU:{i}" for i in range(replicas)]
-    mirrored = tf.distribute.MirroredStrategy(devices, tf.distribute.ReductionToOneDevice())
-    with (mirrored if replicas > 1 else tf.distribute.get_strategy()).scope():
+    with head_support.replicas(replicas):
         backbone = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4)])
         model = flow.keras.PartialFCModel(backbone, flow.keras.PartialFC(50, sample_rate=0.2))
         model.compile(keras.optimizers.SGD(0.1, momentum=0.9))
+    if replicas == 1:
+        model.train_on_batch(np.ones((2, 3), "f"), np.arange(2))
     model.fit(np.ones((2, 3), "f"), np.arange(2), verbose=0)
     model.evaluate(np.ones((2, 3), "f"), np.arange(2), verbose=0)
     kept = weakref.ref(model.head.weights[0].handle)

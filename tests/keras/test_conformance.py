@@ -11,6 +11,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext.keras as fk
+from tests.keras.head_support import replicas
 from tests.keras.registry import CASES, SHAPE, model_of_all, weights_of
 from tests.support import assert_close, run_python
 
@@ -36,15 +37,10 @@ class Run:
 def setting(way):
     keras.mixed_precision.set_global_policy(way if way in PRECISION else "float32")
     try:
-        is_mirrored = way == "mirrored"
-        with mirrored().scope() if is_mirrored else contextlib.nullcontext():
+        with replicas(2 if way == "mirrored" else 1):
             yield
     finally:
         keras.mixed_precision.set_global_policy("float32")
-
-
-def mirrored():
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], tf.distribute.ReductionToOneDevice())
 
 
 @functools.cache
