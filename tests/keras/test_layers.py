@@ -10,8 +10,8 @@ import tensorflow as tf
 
 import tf_flowext as flow
 import tf_flowext.keras as fk
+from tests.keras.head_support import mirrored
 from tests.keras.registry import IS_KERAS_3, dropping
-from tests.keras.test_conformance import mirrored
 from tests.support import assert_close
 
 
@@ -145,7 +145,7 @@ RANDOM = {
 
 @pytest.mark.parametrize("kind", RANDOM)
 def test_masks_differ_by_call_and_replica_and_resume_from_the_weights(kind):
-    x, strategy = tf.ones((1, 16, 64)), mirrored()
+    x, strategy = tf.ones((1, 16, 64)), mirrored(2)
     with strategy.scope():
         layer = RANDOM[kind]()
         whole = layer(x).numpy()
@@ -239,7 +239,7 @@ def test_bad_input(act, message):
 
 
 def test_batch_norm_add_relu_on_a_replica_with_no_examples():
-    with mirrored().scope():
+    with mirrored(2).scope():
         layer = fk.BatchNormAddRelu(momentum=0.5)
         model = keras.Sequential([keras.Input((2, 1)), layer])
         model.compile("sgd", "mse")

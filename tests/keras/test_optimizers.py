@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext.keras as fk
-from tests.keras.test_conformance import mirrored
+from tests.keras import head_support
 from tests.support import assert_close
 
 FIRST = np.random.default_rng(0).standard_normal((5, 3)).astype(np.float32)
@@ -153,7 +153,7 @@ def fit(model, ids):
 
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_fit_touches_only_the_rows_of_the_batch(replicas):
-    with (mirrored() if replicas > 1 else tf.distribute.get_strategy()).scope():
+    with head_support.replicas(replicas):
         optimizer = fk.LazySGD(0.25, 0.5, weight_decay=0.5, lr_multipliers={"table/": 2})
         model = embedding_model(optimizer)
     # A row's gradient is its value, times twice its share of the batch, over two columns.
