@@ -63,6 +63,20 @@ def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="add the slow checks")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """`quick(*ids)` keeps those cases of a test in every run, and marks the others thorough."""
+    cases = yield
+    if isinstance(cases, list) and cases and (quick := cases[0].get_closest_marker("quick")):
+        ids = [case.callspec.id for case in cases]
+        if unknown := sorted(set(quick.args) - set(ids)):
+            raise ValueError(f"{cases[0].originalname} has no cases {unknown}, only {ids}")
+        for case in cases:
+            if case.callspec.id not in quick.args:
+                case.add_marker("thorough")
+    return cases
+
+
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--thorough"):
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]

@@ -1,5 +1,6 @@
 # The Makefile's targets for other builds of the native code.
-.PHONY: test-kernels sanitize sanitize-address sanitize-thread test-neon test-bazel
+.PHONY: test-kernels sanitize sanitize-address sanitize-thread test-neon
+.PHONY: test-bazel test-bazel-kernels
 
 KERNEL_TESTS := $(PYTHON) custom_ops/tests/run.py --only '$(ONLY)'
 BAZEL_ENV := .venv-bazel
@@ -33,14 +34,18 @@ test-neon:
 BAZEL ?= $(shell command -v bazel)
 ifeq ($(BAZEL),)
 BAZEL := JAVA_HOME=$(CURDIR)/$(BAZEL_ENV)/lib/jvm $(BAZEL_ENV)/bin/bazel
-test-bazel: $(BAZEL_ENV)/bin/bazel
+test-bazel-kernels: $(BAZEL_ENV)/bin/bazel
 endif
 
-# --batch leaves no server behind. The tests of the stock ops have no use for the library.
-test-bazel: $(VENV)/test.stamp
+# --batch leaves no server behind.
+test-bazel-kernels:
 	$(BAZEL) --batch test //custom_ops:all $(BAZEL_FLAGS)
+
+# The tests that are left out run the composites, and have no use for the library.
+test-bazel: test-bazel-kernels $(VENV)/test.stamp
 	$(FEW) TF_FLOWEXT_LIBRARY=$(CURDIR)/build/bazel-bin/custom_ops/libflowext.so \
-		$(VENV)/bin/python $(PYTEST) tests/kernels -k 'not tensorflow'
+		$(VENV)/bin/python $(PYTEST) tests/kernels \
+		-k 'not (tensorflow or xla or saved_model)'
 
 $(BAZEL_ENV)/bin/bazel:
 	@command -v micromamba > /dev/null || \

@@ -38,6 +38,7 @@ def target(request, tmp_path):
     return tmp_path / "root" / "target"
 
 
+@pytest.mark.thorough
 def test_the_latest_checkpoint_loads_after_each_of_20_kills(tmp_path):
     command = [sys.executable, "-m", "tests.checkpoints.killed_saver", str(tmp_path)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)

@@ -15,6 +15,7 @@ from tf_flowext._src.cli.main import main
 W = np.arange(1.0, 7.0)
 
 
+@pytest.mark.thorough
 def test_a_new_process_resumes_bit_for_bit_and_fewer_devices_load_it(tmp_path):
     train = trainer(4)
     train(range(5))

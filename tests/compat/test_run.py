@@ -62,12 +62,13 @@ def python(*arguments, cwd, path):
     return done.returncode, done.stdout, done.stderr
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("command", "status"),
     [
         (["tool/report.py", *ARGUMENTS], 1),
         (["-m", "tool.report", "exit", *ARGUMENTS], 7),
-        pytest.param(["absent.py"], 2, marks=pytest.mark.thorough),
+        (["absent.py"], 2),
     ],
     ids=["script", "module", "absent"],
 )

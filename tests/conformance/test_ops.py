@@ -5,6 +5,7 @@ import inspect
 import itertools
 import pkgutil
 import re
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +23,14 @@ for module in pkgutil.iter_modules(cases.__path__):
 TESTS = Path(__file__).parent.parent
 
 
-def each_case(check):
-    chosen = [case for case in CASES if check not in case.skip]
-    return pytest.mark.parametrize("case", chosen, ids=[case.name for case in chosen])
+def each_case(check, one_in=1):
+    """Without --thorough, a sample by name, which a new op does not change."""
+
+    def param(case):
+        is_left_out = zlib.crc32(f"{check} {case.name}".encode()) % one_in
+        return pytest.param(case, id=case.name, marks=pytest.mark.thorough if is_left_out else ())
+
+    return pytest.mark.parametrize("case", [param(x) for x in CASES if check not in x.skip])
 
 
 def is_float(array):
@@ -135,12 +141,12 @@ def test_in_a_job(case):
     Trial(case, np.float32).in_a_job()
 
 
-@each_case("dynamic")
+@each_case("dynamic", one_in=3)
 def test_with_sizes_known_only_at_run_time(case):
     Trial(case, np.float32).in_a_job(dynamic=True)
 
 
-@each_case("split")
+@each_case("split", one_in=5)
 def test_split_over_devices(case, thorough):
     """With the inputs split on their last axis, and when thorough on each axis in turn."""
     rank = max((x.ndim for x in case.inputs), default=1)

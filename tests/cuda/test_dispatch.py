@@ -184,6 +184,7 @@ def test_a_bad_label_in_a_job_still_raises():
     np.testing.assert_array_equal(support.stored("PartialFC-weight"), W)
 
 
+@pytest.mark.thorough
 def test_keras_trains_as_on_the_composite():
     x, labels = head_support.batch(10)
 

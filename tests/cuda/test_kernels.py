@@ -85,6 +85,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.quick("no barrier before reading")
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_caught(fault, tmp_path):
     part, name, right, wrong = FAULTS[fault]

@@ -43,6 +43,7 @@ def test_records_of_any_size_cross_blocks(tmp_path, implementation, monkeypatch,
     assert listed(Dataset(write_parts(tmp_path, *parts))) == [x for part in parts for x in part]
 
 
+@pytest.mark.quick("native")
 def test_every_kind_of_list_is_cast(tmp_path, implementation):
     values = {
         "float": (FLOAT, [1.5, -2.75]),

@@ -93,6 +93,7 @@ def test_target_resize_and_batch_align(tmp_path, settings, sizes):
     )
 
 
+@pytest.mark.quick("lazy-2", "eager-1")
 @pytest.mark.parametrize("devices", [1, 2])
 def test_crop_mirror_normalize_and_flip_follow_their_flags(tmp_path, mode, devices):
     flow.config.cpu_device_num(devices)

@@ -23,6 +23,7 @@ def id_job(folder, *settings, config=None, **keywords):
     return job_of(read, config=config)
 
 
+@pytest.mark.quick("lazy-native", "eager-tensorflow")
 def test_reading_wraps_around_and_the_features_stay_together(tmp_path, mode, implementation):
     write_parts(tmp_path, numbered(0, 1, 2), numbered(3, 4), numbered(9), name="train_{:03}")
 
@@ -82,6 +83,7 @@ def test_shuffles(tmp_path):
     assert len(set(order)) == 12 and all(i < place + 4 for place, i in enumerate(order))
 
 
+@pytest.mark.quick("2-False")
 @pytest.mark.parametrize("devices, xla", [(1, False), (2, False), (1, True)])
 def test_each_micro_batch_reads_a_batch(tmp_path, devices, xla):
     write_parts(tmp_path, numbered(*range(12)))

@@ -78,6 +78,7 @@ def test_the_file_appears_whole_or_not_at_all(tmp_path):
         writer.write({"x": 1})
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 def test_a_writer_that_is_never_closed_says_where_its_records_are(tmp_path, caplog):
     flow.data.OFRecordWriter(tmp_path / "part-0").write(b"kept")
@@ -108,6 +109,7 @@ def test_a_bad_record_is_refused_and_spoils_nothing(tmp_path, record, complaint)
     assert (tmp_path / "part-0").read_bytes() == files.framed(b"good")
 
 
+@pytest.mark.thorough
 def test_a_conversion_script_imports_the_messages(tmp_path):
     code = """
 import pickle, tf_flowext

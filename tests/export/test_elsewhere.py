@@ -21,6 +21,7 @@ for name in ("demo", "native"):
 """
 
 
+@pytest.mark.thorough
 def test_the_demo_and_a_native_job_in_plain_tensorflow_and_onnxruntime(tmp_path, monkeypatch):
     pytest.importorskip("onnxruntime")
     made, real = [], network.Network

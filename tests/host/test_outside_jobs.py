@@ -100,6 +100,7 @@ def test_a_sparse_tensor_can_be_fed():
     assert [part.tolist() for part in found] == [[[3, 2]], [7], [5, 4]]
 
 
+@pytest.mark.thorough
 def test_the_package_does_not_import_keras():
     run_python("""
 import sys, tensorflow

@@ -26,6 +26,7 @@ def raising(error):
     return function
 
 
+@pytest.mark.thorough
 def test_ctrl_c_surfaces_at_the_call_and_leaves_whole_steps(tmp_path):
     delays, lines = random.Random(0), []
     command = [sys.executable, "-m", interrupted_program.__name__]

@@ -131,6 +131,7 @@ def test_clipping_keeps_the_update_row_wise():
     assert "FlowextMarginSoftmaxUpdate" not in op_types(job)
 
 
+@pytest.mark.quick("native-3-0.2", "tensorflow-2-1")
 @pytest.mark.parametrize("rate", [1, 0.2])
 @pytest.mark.parametrize("devices", [2, 3])
 def test_split_over_devices(implementation, devices, rate):

@@ -206,6 +206,7 @@ def test_a_copy_of_a_config_is_independent(duplicate):
     assert other.options.train == {"primary_lr": 1}
 
 
+@pytest.mark.thorough
 def test_session_settings_reach_tensorflow():
     flow.config.enable_tensor_float_32_compute(False)
     try:

@@ -35,6 +35,7 @@ def together(work):
         sys.setswitchinterval(interval)
 
 
+@pytest.mark.quick("eager")
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 def test_each_thread_s_ops_give_its_own_results(wrap):
     """The sizes are large enough for the kernels to share their thread pool."""

@@ -84,6 +84,7 @@ def trained(xla, devices, **settings):
     return [np.array(losses), stored("w"), stored("fc-weight")], graphs
 
 
+@pytest.mark.quick("True")
 @pytest.mark.parametrize("scaled", [False, True])
 def test_a_sharded_train_job_is_compiled_on_each_device(scaled):
     settings = (

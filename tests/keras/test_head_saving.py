@@ -10,7 +10,7 @@ import tensorflow as tf
 from tests.keras import head_support as support
 from tests.keras.head_support import assert_same, batch, fit, model, replicas
 from tests.keras.registry import IS_KERAS_3
-from tests.keras.test_head_training import OPTIMIZERS, cases
+from tests.keras.test_head_training import OPTIMIZERS
 from tests.support import run_python
 from tf_flowext.keras import PartialFC, PartialFCModel
 
@@ -38,7 +38,8 @@ def load(path, kind, make):
     return made
 
 
-@pytest.mark.parametrize("name", cases(["nesterov"]))
+@pytest.mark.quick("nesterov")
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_four_replicas_match_one(name):
     # The last batch leaves a replica with no example.
     x, y = batch(111)
@@ -53,10 +54,8 @@ def test_four_replicas_match_one(name):
     assert_same(one, four, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["keras", *(pytest.param(k, marks=pytest.mark.thorough) for k in ("weights.h5", "checkpoint"))],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["keras", "weights.h5", "checkpoint"])
 def test_a_model_saved_on_four_replicas_resumes_on_three(kind, tmp_path):
     x, y = batch(36)
     make = lambda: model(OPTIMIZERS["adamw"](), **VARIED)
@@ -89,6 +88,7 @@ def test_each_replica_samples_its_own_classes():
         support.mirrored(2).run(lambda: alone(x[:, :4], y))
 
 
+@pytest.mark.quick("keras")
 @pytest.mark.parametrize("kind", ["keras", "weights.h5", "checkpoint"])
 def test_sampled_training_resumes_exactly(kind, tmp_path):
     x, y = batch(24, classes=200)

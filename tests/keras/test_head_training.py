@@ -13,7 +13,6 @@ from tf_flowext.keras import PartialFC, PartialFCModel
 
 SGD, Adam = keras.optimizers.SGD, keras.optimizers.Adam
 LossScale = keras.mixed_precision.LossScaleOptimizer
-thorough = pytest.mark.thorough
 
 
 def falling():
@@ -41,14 +40,10 @@ OPTIMIZERS = {
     ),
     "own decays": lambda: fk.AdamW(0.05, weight_decays={"centers": (0.01, 0.1)}, **RESTARTS),
 }
-QUICK = ("momentum", "nesterov", "adamw", "scaled", "annealed", "own decays")
 
 
-def cases(quick):
-    return [pytest.param(name, marks=() if name in quick else thorough) for name in OPTIMIZERS]
-
-
-@pytest.mark.parametrize("name", cases(QUICK))
+@pytest.mark.quick("momentum", "adamw")
+@pytest.mark.parametrize("name", OPTIMIZERS)
 def test_ten_steps_match_a_plain_head(name, caplog):
     x, y = batch(115)
     weights = np.linspace(0, 2, 115, dtype=np.float32)
@@ -59,6 +54,7 @@ def test_ten_steps_match_a_plain_head(name, caplog):
     assert "matches no weight" not in caplog.text
 
 
+@pytest.mark.quick("jit_compile", "run_eagerly")
 @pytest.mark.parametrize("mode", ["jit_compile", "run_eagerly", "stock ops", "steps_per_execution"])
 def test_every_way_to_run_takes_the_same_sampled_steps(mode):
     x, y = batch(8, classes=200)
@@ -125,6 +121,7 @@ def test_it_learns_from_arrays_with_validation_and_callbacks():
     made.summary(print_fn=lambda *_, **__: None)
 
 
+@pytest.mark.quick("backbone")
 @pytest.mark.parametrize("frozen", ["backbone", "head"])
 def test_either_part_can_be_frozen(frozen):
     ours, plain = model("sgd"), support.plain_model("sgd")
@@ -136,6 +133,7 @@ def test_either_part_can_be_frozen(frozen):
     assert_same(ours, plain)
 
 
+@pytest.mark.quick("mixed_float16")
 @pytest.mark.parametrize("name", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_follows_float32(name):
     x, y = batch(36)
@@ -165,6 +163,7 @@ def test_an_overflow_skips_the_centers_too():
     assert np.isfinite(centers).all() and (centers != before[-1]).all()
 
 
+@pytest.mark.quick("eager", "together")
 @pytest.mark.parametrize("how", ["eager", "together", "xla"])
 def test_a_custom_loop_matches_fit(how):
     x, y = batch(36, classes=100)

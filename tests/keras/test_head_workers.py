@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from tests.keras import head_support as support
@@ -14,6 +15,7 @@ from tests.keras import head_workers_program
 from tests.placement.test_machines import isolated  # noqa: F401
 
 
+@pytest.mark.thorough
 def test_two_workers_match_one(isolated, tmp_path):  # noqa: F811
     command = [*isolated, sys.executable, "-m", head_workers_program.__name__, str(tmp_path)]
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}

@@ -35,6 +35,7 @@ def assert_moving(*batches):
     assert_close(stored("BatchNorm-moving_variance"), variance)
 
 
+@pytest.mark.quick("float16-1", "float32-3")
 @pytest.mark.parametrize("devices", [1, 3])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
 def test_the_statistics_are_the_whole_batchs(devices, dtype):

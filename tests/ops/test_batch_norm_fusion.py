@@ -87,6 +87,7 @@ def penalized(x, other):
     return other * tape.gradient(y, t) ** 2
 
 
+@pytest.mark.quick("broadcast", "twice")
 @pytest.mark.parametrize(
     "block",
     [

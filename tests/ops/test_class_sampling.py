@@ -27,6 +27,7 @@ def test_each_device_lists_its_labels_first():
     assert set(sampled[1:3]) < {0, 2, 3} and sampled[5] in (5, 7)
 
 
+@pytest.mark.quick("native-3", "tensorflow-4")
 @pytest.mark.parametrize("devices", [1, 3, 4])
 def test_uneven_sizes_and_ignored_labels(devices, implementation):
     labels, weight = np.int64([100, -1, 0, 51, 51, 26]), normal(101, 3)

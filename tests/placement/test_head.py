@@ -51,6 +51,7 @@ def make_job(head, rate=1):
     return train
 
 
+@pytest.mark.quick("native-fused", "native-unfused")
 @pytest.mark.parametrize("head", [fused, spelt_out, unfused])
 def test_each_shards_products_run_on_its_own_device(implementation, head):
     job = make_job(head)
@@ -80,6 +81,7 @@ def test_each_shards_products_run_on_its_own_device(implementation, head):
     assert max(shape.num_elements() or 0 for shape in shapes) <= BATCH * FEATURES
 
 
+@pytest.mark.quick("native-fused-0.4", "native-spelt_out-0.4", "tensorflow-fused-1")
 @pytest.mark.parametrize("rate", [1, 0.4])
 @pytest.mark.parametrize("head", [fused, spelt_out, unfused])
 def test_no_tensor_has_all_the_classes(implementation, head, rate):

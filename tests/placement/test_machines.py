@@ -32,16 +32,17 @@ def isolated():
     return ISOLATED
 
 
+@pytest.mark.quick("train_then_kill")
 @pytest.mark.parametrize(
     "scenario",
     [
         "train_then_kill",
         "one_machine_opens_no_socket",
-        pytest.param("stop", marks=pytest.mark.thorough),
-        pytest.param("missing_and_mistaken", marks=pytest.mark.thorough),
-        pytest.param("checkpoint", marks=pytest.mark.thorough),
-        pytest.param("exit_beside_a_stopped_worker", marks=pytest.mark.thorough),
-        pytest.param("one_script_on_each_machine both", marks=pytest.mark.thorough),
+        "stop",
+        "missing_and_mistaken",
+        "checkpoint",
+        "exit_beside_a_stopped_worker",
+        "one_script_on_each_machine both",
     ],
 )
 def test_cluster(isolated, scenario, tmp_path):

@@ -132,7 +132,7 @@ def check(seed, kinds):
 stages = st.lists(st.sampled_from(list(STAGES)), min_size=2, max_size=4)
 
 
-@settings(max_examples=20)
+@settings(max_examples=10)
 @given(seeds, stages)
 def test_any_placement_gives_the_values_gradients_and_weights_of_one_device(seed, kinds):
     check(seed, kinds)

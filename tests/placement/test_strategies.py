@@ -62,6 +62,7 @@ def test_default_strategies_of_several_sizes_in_one_process():
         assert check_training(tf.distribute.MirroredStrategy(devices))[1] == devices
 
 
+@pytest.mark.thorough
 def test_collective_ops():
     """What GPUs get. A process can hold only one strategy that uses them."""
     run_python("""

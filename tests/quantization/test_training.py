@@ -40,7 +40,8 @@ def test_several_devices(split):
     check(*jobs(configured(**AFFINE), split=split), Quantizer(**AFFINE))
 
 
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("devices", [1, 2])
 def test_xla(devices):
     flow.config.cpu_device_num(devices)
     config = configured(**AFFINE)
@@ -50,6 +51,7 @@ def test_xla(devices):
     assert devices > 1 or "XLA compiles the whole step" in str(train.explain())
 
 
+@pytest.mark.thorough
 def test_an_export_is_quantised(tmp_path):
     x = BATCHES[2].astype(np.float32)
     train, predict = jobs(configured(), like=x)
@@ -88,6 +90,7 @@ def test_the_ranges_are_named_after_weights_and_no_transpose_runs_between_layers
     assert len(images) == 2
 
 
+@pytest.mark.thorough
 def test_training_resumes_exactly_from_a_checkpoint(tmp_path):
     config = configured(momentum=0.5)
     config.qat.moving_min_max_stop_update_after_iters(1)

@@ -53,6 +53,7 @@ def test_partial_fc_sample(seen, tag, dtype):
     seen.check(rows**2, lambda w: tf.gather(w, classes) ** 2, "centers")
 
 
+@pytest.mark.quick("cpu-probabilities", "gpu-logits")
 @pytest.mark.parametrize("minimize", [sgd, add_loss], ids=["logits", "probabilities"])
 def test_cross_entropy_split_by_class(seen, tag, minimize):
     labels = np.array([9, 0, 4, 5, 2, 7], np.int32)
@@ -82,6 +83,7 @@ def test_cross_entropy_split_by_class(seen, tag, minimize):
     seen.check(job(labels).get().numpy(), squared, "x")
 
 
+@pytest.mark.quick("cpu-margins0", "gpu-margins2")
 @pytest.mark.parametrize("margins", [(1, 0.5, 0), (1, 0, 0.35), (1.2, 0.3, 0.2)])
 def test_the_fused_margin_beside_one_made_of_small_ops(seen, tag, margins):
     cosines, labels = sample(6, 10, low=-0.9, high=0.9), np.array([9, 0, 4, 5, 2, 4], np.int32)
