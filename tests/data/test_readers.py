@@ -63,6 +63,19 @@ def test_devices_divide_the_parts(tmp_path, mode, devices, view, batches):
     assert [job().get().numpy_list()[0].tolist() for _ in batches] == batches
 
 
+def test_a_reader_starts_no_tuning_thread_to_wait_for_when_freed(tmp_path, mode, monkeypatch):
+    tuned, start = [], tf.data.Dataset.__iter__
+
+    def recording(dataset):
+        tuned.append(dataset.options().autotune.enabled)
+        return start(dataset)
+
+    monkeypatch.setattr(tf.data.Dataset, "__iter__", recording)
+    write_parts(tmp_path, numbered(0, 1, 2))
+    assert id_job(tmp_path, 2, 1)() == [0, 1]
+    assert tuned == [False]
+
+
 def test_shuffles(tmp_path):
     write_parts(tmp_path, *(numbered(2 * i, 2 * i + 1) for i in range(8)))
     job = id_job(tmp_path, 16, 8, shuffle_after_epoch=True)

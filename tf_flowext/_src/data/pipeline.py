@@ -156,7 +156,12 @@ class Reader:
             raise self._fault
         if self._iterator is None:
             batches = self._order.batches(self.files)
-            self._iterator = iter((self._decoded(batches) if self.is_lazy else batches).prefetch(2))
+            batches = self._decoded(batches) if self.is_lazy else batches
+            # Every buffer and thread count here is fixed. And TensorFlow's tuning thread can sleep
+            # through its cancellation, so that freeing the iterator blocks for up to a minute.
+            options = tf.data.Options()
+            options.autotune.enabled = False
+            self._iterator = iter(batches.prefetch(2).with_options(options))
         try:
             return next(self._iterator)
         except tf.errors.OpError as error:
