@@ -14,6 +14,8 @@ constexpr int kPanel = kPanelVectors * kLanes<T>;
 
 // The micro-kernel fetches a line ahead after so many steps of depth.
 constexpr int kUnroll = 4;
+// With 16 registers, the compiler spills sums to the stack if it sees those steps all at once.
+constexpr int kStepsAtOnce = FLOWEXT_VECTOR_REGISTERS >= 32 ? kUnroll : 1;
 
 // The left operand is read one element at a time. Its rows may lie anywhere,
 template <typename T>
@@ -54,7 +56,7 @@ __attribute__((noinline)) void MicroKernel(int64_t depth, Left a, const T* b, T*
   int64_t k = 0;
   for (; k + kUnroll <= depth; k += kUnroll) {
     ahead.Advance();
-#pragma GCC unroll 4
+#pragma GCC unroll kStepsAtOnce
     for (int u = 0; u < kUnroll; ++u) step(k + u);
   }
   for (; k < depth; ++k) step(k);
