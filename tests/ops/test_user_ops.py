@@ -130,6 +130,14 @@ def test_an_op_from_the_users_own_library(tmp_path, monkeypatch):
     assert stored("x").tolist() == [0, 1]
 
 
+def test_a_library_has_its_ops_through_any_link(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    build_times()
+    (tmp_path / "alias.so").symlink_to("times.so")
+    for name in ("times.so", "alias.so"):
+        assert flow.config.load_library(name).vector_times([1.0, 2.0]).numpy().tolist() == [2, 4]
+
+
 def test_a_file_that_is_no_library(tmp_path):
     (tmp_path / "text.so").write_text("not a library")
     for name in ("text.so", "missing.so"):

@@ -9,6 +9,10 @@ import tensorflow as tf
 
 from tf_flowext._src.ops import user_op_types
 
+# TensorFlow reports a library's ops only under the path that first loaded it. The keys are real
+# paths, which are not loaded themselves: a library may find others relative to its link.
+_FIRST_PATHS: dict[str, str] = {}
+
 
 def load_library(val: str | os.PathLike[str]) -> types.ModuleType:
     """Loads a TensorFlow op library, and registers each op under the name that it has there.
@@ -23,12 +27,14 @@ def load_library(val: str | os.PathLike[str]) -> types.ModuleType:
         raise TypeError(f"{op}: val must be the path of a shared library, got {val!r}")
     # The loader would look for a bare file name on the system's path, and not here.
     path = os.path.abspath(val) if os.path.exists(val) else os.fspath(val)
+    real = os.path.realpath(path) if os.path.isabs(path) else path
     try:
-        module = tf.load_op_library(path)
+        module = tf.load_op_library(_FIRST_PATHS.get(real, path))
     except tf.errors.OpError as error:
         raise OSError(
             f"{op}: cannot load {path!r} as a TensorFlow op library: {error.message}"
         ) from error
+    _FIRST_PATHS.setdefault(real, path)
     graph = tf.Graph()
     for name, wrapper in vars(module).items():
         # Each op has a wrapper under its own name, which takes keywords only.
