@@ -5,7 +5,7 @@ OLDEST := .venv-oldest
 # The environments of `make matrix`, which are kept between runs.
 MATRIX ?= .venv-matrix
 TOOLS := $(MATRIX)/tools
-LIBRARY := tf_flowext/_src/runtime/libflowext.so
+LIBRARY := tf_flowext/_src/native/libflowext.so
 NATIVE_SOURCES := custom_ops/build.py custom_ops/exports.map \
 	$(shell find custom_ops/cpu custom_ops/glue custom_ops/ops -name '*.cc' -o -name '*.h')
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal

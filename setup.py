@@ -43,7 +43,7 @@ class WithCudaSources(build_py):
         super().run()
         if self.editable_mode:
             return
-        root, shipped = native["ROOT"], Path(self.build_lib, "tf_flowext/_src/runtime/custom_ops")
+        root, shipped = native["ROOT"], Path(self.build_lib, "tf_flowext/_src/native/custom_ops")
         shutil.rmtree(shipped, ignore_errors=True)
         shutil.copytree(root / "cuda", shipped / "cuda", ignore=shutil.ignore_patterns("check"))
         (shipped / "cpu").mkdir()
@@ -59,6 +59,6 @@ class PlatformWheel(bdist_wheel):
 
 
 setup(
-    ext_modules=[Extension("tf_flowext._src.runtime.libflowext", sources=[], optional=True)],
+    ext_modules=[Extension("tf_flowext._src.native.libflowext", sources=[], optional=True)],
     cmdclass={"build_ext": BuildNative, "build_py": WithCudaSources, "bdist_wheel": PlatformWheel},
 )

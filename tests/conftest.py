@@ -9,7 +9,8 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
-from tf_flowext._src.runtime import library, notices
+from tf_flowext._src.base import notices
+from tf_flowext._src.native import library
 
 hypothesis.settings.register_profile(
     "seeded",

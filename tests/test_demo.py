@@ -8,7 +8,7 @@ from PIL import Image
 
 from tf_flowext._src.cli.demo import digits, folders
 from tf_flowext._src.cli.main import main
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 
 
 @pytest.fixture(autouse=True)

@@ -36,6 +36,8 @@ from tf_flowext import (
     unittest,
     util,
 )
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.base.version import __version__
 from tf_flowext._src.data.batching import batch_align as image_batch_align
 from tf_flowext._src.data.batching import resize as image_resize
 from tf_flowext._src.data.batching import target_resize as image_target_resize
@@ -44,9 +46,9 @@ from tf_flowext._src.data.images import decode as image_decode
 from tf_flowext._src.data.images import flip as image_flip
 from tf_flowext._src.data.images import normalize as image_normalize
 from tf_flowext._src.data.images import random_crop as image_random_crop
-from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.jobs.distribute import INVALID_SPLIT_AXIS
-from tf_flowext._src.jobs.dtypes import (
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.distribute import INVALID_SPLIT_AXIS
+from tf_flowext._src.jobs.core.dtypes import (
     bfloat16,
     char,
     convert_oneflow_dtype_to_numpy_dtype,
@@ -61,34 +63,13 @@ from tf_flowext._src.jobs.dtypes import (
     int64,
     uint8,
 )
-from tf_flowext._src.jobs.env import current_machine_id
-from tf_flowext._src.jobs.from_keras import from_keras
-from tf_flowext._src.jobs.function_config import FunctionConfig
-from tf_flowext._src.jobs.function_config import FunctionConfig as function_config
-from tf_flowext._src.jobs.initializers import (
-    constant_initializer,
-    empty_initializer,
-    glorot_normal_initializer,
-    glorot_uniform_initializer,
-    kaiming_initializer,
-    ones_initializer,
-    random_normal_initializer,
-    random_uniform_initializer,
-    truncated_normal,
-    truncated_normal_initializer,
-    variance_scaling_initializer,
-    zeros_initializer,
-)
-from tf_flowext._src.jobs.initializers import glorot_normal_initializer as xavier_normal_initializer
-from tf_flowext._src.jobs.initializers import (
-    glorot_uniform_initializer as xavier_uniform_initializer,
-)
-from tf_flowext._src.jobs.inputs import FixedTensorDef, MirroredTensorDef
-from tf_flowext._src.jobs.job import global_function
-from tf_flowext._src.jobs.scopes import namespace as name_scope
-from tf_flowext._src.jobs.scopes import placement as device_prior_placement
-from tf_flowext._src.jobs.scopes import placement as fixed_placement
-from tf_flowext._src.jobs.session import (
+from tf_flowext._src.jobs.core.env import current_machine_id
+from tf_flowext._src.jobs.core.function_config import FunctionConfig
+from tf_flowext._src.jobs.core.function_config import FunctionConfig as function_config
+from tf_flowext._src.jobs.core.scopes import namespace as name_scope
+from tf_flowext._src.jobs.core.scopes import placement as device_prior_placement
+from tf_flowext._src.jobs.core.scopes import placement as fixed_placement
+from tf_flowext._src.jobs.core.session import (
     clear_default_session,
     eager_execution_enabled,
     enable_eager_execution,
@@ -97,9 +78,11 @@ from tf_flowext._src.jobs.session import (
     load_variables,
     sync_default_session,
 )
-from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.jobs.variables import get_variable
-from tf_flowext._src.jobs.watch import watch, watch_diff
+from tf_flowext._src.jobs.core.variables import get_variable
+from tf_flowext._src.jobs.io.inputs import FixedTensorDef, MirroredTensorDef
+from tf_flowext._src.jobs.io.watch import watch, watch_diff
+from tf_flowext._src.jobs.run.job import global_function
+from tf_flowext._src.jobs.train.from_keras import from_keras
 from tf_flowext._src.layers.categorical import categorical_ordinal_encode
 from tf_flowext._src.ops.arithmetic import clip_by_value
 from tf_flowext._src.ops.arithmetic import clip_by_value as clamp
@@ -170,8 +153,27 @@ from tf_flowext._src.ops.sources import (
 from tf_flowext._src.ops.user_op_builder import user_op_builder
 from tf_flowext._src.ops.user_op_builder import user_op_builder as consistent_user_op_builder
 from tf_flowext._src.ops.user_op_types import register_op
-from tf_flowext._src.runtime.coverage import fallback as _fallback
-from tf_flowext._src.runtime.version import __version__
+from tf_flowext._src.storage.initializers import (
+    constant_initializer,
+    empty_initializer,
+    glorot_normal_initializer,
+    glorot_uniform_initializer,
+    kaiming_initializer,
+    ones_initializer,
+    random_normal_initializer,
+    random_uniform_initializer,
+    truncated_normal,
+    truncated_normal_initializer,
+    variance_scaling_initializer,
+    zeros_initializer,
+)
+from tf_flowext._src.storage.initializers import (
+    glorot_normal_initializer as xavier_normal_initializer,
+)
+from tf_flowext._src.storage.initializers import (
+    glorot_uniform_initializer as xavier_uniform_initializer,
+)
+from tf_flowext._src.storage.size import Size
 
 # These load on first use. `keras` is not in `__all__`, where it would let
 # `from tf_flowext import *` hide Keras itself.

@@ -1,7 +1,8 @@
 """Settings for the whole session."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.checkpoints.managers import enable_legacy_model_io, legacy_model_io_enabled
-from tf_flowext._src.jobs.config import (
+from tf_flowext._src.jobs.core.config import (
     compute_thread_pool_size,
     cpu_device_num,
     enable_tensor_float_32_compute,
@@ -10,7 +11,6 @@ from tf_flowext._src.jobs.config import (
 )
 from tf_flowext._src.ops.user_op_libraries import load_library
 from tf_flowext._src.ops.user_op_libraries import load_library as load_library_now
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "compute_thread_pool_size",

@@ -1,5 +1,6 @@
 """Readers and decoders for jobs, and OFRecord files for `tf.data`."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.data.batching import image_decoder_random_crop_resize
 from tf_flowext._src.data.dataset import ImageFeature, OFRecordDataset
 from tf_flowext._src.data.feeds import dataset_reader
@@ -14,7 +15,6 @@ from tf_flowext._src.data.readers import (
 )
 from tf_flowext._src.data.synthetic import decode_random
 from tf_flowext._src.data.writer import OFRecordWriter
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 ImageDecoderRandomCropResize = image_decoder_random_crop_resize
 OFRecordBytesDecoder = ofrecord_bytes_decoder

@@ -1,8 +1,8 @@
 """This process's place among the machines."""
 
-from tf_flowext._src.jobs.env import current_machine_id as get_rank
-from tf_flowext._src.jobs.env import get_world_size
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.core.env import current_machine_id as get_rank
+from tf_flowext._src.jobs.core.env import get_world_size
 
 __all__ = ["get_rank", "get_world_size"]
 __getattr__ = _fallback(__name__, __all__)

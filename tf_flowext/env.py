@@ -1,7 +1,7 @@
 """The machines that jobs run on."""
 
-from tf_flowext._src.jobs.env import ctrl_port, init, machine, timeout
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.core.env import ctrl_port, init, machine, timeout
 from tf_flowext._src.sharding.connection import MachineError
 
 __all__ = ["MachineError", "ctrl_port", "init", "machine", "timeout"]

@@ -1,8 +1,8 @@
 """Ops on batches of images."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.data.batching import batch_align, crop_mirror_normalize, resize, target_resize
 from tf_flowext._src.data.images import decode, flip, normalize, random_crop
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 CropMirrorNormalize = crop_mirror_normalize
 Resize = resize

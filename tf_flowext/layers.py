@@ -1,5 +1,6 @@
 """Ops that own variables."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.layers.batch_norm import (
     batch_normalization,
     batch_normalization_add_relu,
@@ -13,7 +14,6 @@ from tf_flowext._src.layers.partial_fc import partial_fc
 from tf_flowext._src.layers.prelu import prelu
 from tf_flowext._src.ops.layer_norm import layer_norm_grad, layer_norm_param_grad
 from tf_flowext._src.ops.upsampling import upsample_2d
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "batch_normalization",

@@ -1,5 +1,6 @@
 """Elementwise maths and reductions."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.ops.activations import (
     gelu,
     gelu_grad,
@@ -95,7 +96,6 @@ from tf_flowext._src.ops.unary import (
     square,
     tan,
 )
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "abs",

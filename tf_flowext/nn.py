@@ -1,5 +1,6 @@
 """Activations, convolution, pooling, normalisation and losses."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.compat.modules import Module
 from tf_flowext._src.layers.normalization import (
     GroupNorm,
@@ -62,7 +63,6 @@ from tf_flowext._src.ops.softmax import (
 )
 from tf_flowext._src.ops.triangles import fused_scale_tril, fused_scale_tril_softmax_dropout, tril
 from tf_flowext._src.ops.upsampling import PixelShuffle, PixelShufflev2
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "BCELoss",

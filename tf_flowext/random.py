@@ -1,5 +1,6 @@
 """Random ops."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.data.synthetic import coin_flip
 from tf_flowext._src.ops.sampling import (
     bernoulli,
@@ -7,7 +8,6 @@ from tf_flowext._src.ops.sampling import (
     generate_random_batch_permutation_indices,
     shuffle,
 )
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 CoinFlip = coin_flip
 

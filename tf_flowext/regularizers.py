@@ -1,6 +1,6 @@
 """Penalties on weights."""
 
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.updates.regularizers import l1, l1_l2, l2
 
 __all__ = ["l1", "l1_l2", "l2"]

@@ -1,6 +1,7 @@
 """Blocks that set the placement, the view and the namespace."""
 
-from tf_flowext._src.jobs.scopes import (
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.core.scopes import (
     consistent_view,
     consistent_view_enabled,
     mirrored_view,
@@ -8,7 +9,6 @@ from tf_flowext._src.jobs.scopes import (
     namespace,
     placement,
 )
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "consistent_view",

@@ -1,7 +1,7 @@
 """TF-TRT: which ops TensorRT would run, and running them there."""
 
-from tf_flowext._src.jobs.accelerated import cache_int8_calibration, write_int8_calibration
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.run.accelerated import cache_int8_calibration, write_int8_calibration
 from tf_flowext._src.tensorrt.api import Converted, analyze, convert
 from tf_flowext._src.tensorrt.report import Engine, Rejected, Report
 from tf_flowext._src.tensorrt.settings import TensorRTError

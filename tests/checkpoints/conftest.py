@@ -1,6 +1,6 @@
 import pytest
 
-from tf_flowext._src.jobs import chunks
+from tf_flowext._src.storage import chunks
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import pytest
 
 import tf_flowext as flow
 from tests.checkpoints.models import arrays, assert_same
-from tf_flowext._src.jobs import chunks
+from tf_flowext._src.storage import chunks
 
 W = np.arange(6.0)
 

@@ -14,8 +14,8 @@ import tensorflow as tf
 import tf_flowext as flow
 from tests.checkpoints.models import arrays, assert_same, holder
 from tests.support import stored
-from tf_flowext._src.jobs import chunks
-from tf_flowext._src.runtime import progress
+from tf_flowext._src.base import progress
+from tf_flowext._src.storage import chunks
 
 STORED = Path(__file__).parents[1] / "stored"
 W = np.arange(6, dtype=np.float32).reshape(2, 3)

@@ -10,7 +10,7 @@ import pytest
 
 import tf_flowext as flow
 from tests.support import plain_sgd, stored, variable
-from tf_flowext._src.runtime import coverage
+from tf_flowext._src.base import coverage
 
 KEYWORDS = "flow.experimental.scope.config"
 REFUSED = {name: advice for advice, names in coverage.INSTEAD.items() for name in names}

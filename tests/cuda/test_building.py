@@ -13,8 +13,8 @@ import tensorflow as tf
 
 from tests.cuda.building import BUILD, ROOT, make, needs_nvcc, run
 from tf_flowext._src.cli.main import main
-from tf_flowext._src.runtime import cuda_library
-from tf_flowext._src.runtime.cuda_library import Stamp
+from tf_flowext._src.native import cuda_library
+from tf_flowext._src.native.cuda_library import Stamp
 
 STAGES = ["FusedScaleTril", "PartialFcSample"] + [
     name + suffix
@@ -79,7 +79,7 @@ for kernel in kernels.get_all_registered_kernels().kernel:
     environment = os.environ | {"PYTHONPATH": str(built), cuda_library.VARIABLE: ""}
     done = run(sys.executable, "-c", code, cwd=built, env=environment)
     assert done.returncode == 0, done.stderr
-    library = built / "tf_flowext/_src/runtime/libflowext_cuda.so"
+    library = built / "tf_flowext/_src/native/libflowext_cuda.so"
     assert f"CUDA library:     loaded from {library}, for sm_80, sm_90" in done.stdout
     registered = re.findall(r"^kernel (.*)", done.stdout, re.M)
     assert sorted(registered) == sorted(f"FlowextCuda{name} GPU" for name in STAGES)

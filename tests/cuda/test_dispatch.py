@@ -19,8 +19,8 @@ from tests.keras.registry import IS_KERAS_3
 from tests.kernels import test_execution_modes as modes
 from tests.kernels.test_execution_modes import LABELS, MODES, W, X, check, every_case
 from tf_flowext import ops
-from tf_flowext._src.kernels import class_scores, class_scores_cuda
-from tf_flowext._src.runtime import cuda_library
+from tf_flowext._src.head.scores import class_scores, cuda
+from tf_flowext._src.native import cuda_library
 
 BAD = np.int32([6, 0, 77, 3, 6])
 
@@ -139,7 +139,7 @@ def test_without_the_library_the_composite_runs(built, monkeypatch, caplog):
 
 @pytest.mark.parametrize(("chunk", "shapes"), [(6, None), (7, None), (6, modes.UNKNOWN_SIZES)])
 def test_the_head_in_chunks(chunk, shapes, monkeypatch):
-    monkeypatch.setattr(class_scores_cuda, "CHUNK_CLASSES", chunk)
+    monkeypatch.setattr(cuda, "CHUNK_CLASSES", chunk)
     labels, case = np.int32([20, 0, -1, 13, 6]), on_the_device(modes.head)
     results = (modes.traced(case, shapes) if shapes else case)(X, W, labels)
     for actual, wanted in zip(results, reference.head(X, W, labels), strict=True):
@@ -148,7 +148,7 @@ def test_the_head_in_chunks(chunk, shapes, monkeypatch):
 
 @pytest.mark.parametrize("for_centers", [False, True])
 def test_sampled_rows_in_chunks(for_centers, monkeypatch):
-    monkeypatch.setattr(class_scores_cuda, "CHUNK_CLASSES", 2)
+    monkeypatch.setattr(cuda, "CHUNK_CLASSES", 2)
     rows, labels = np.int64([9, 2, 20, 4, 11]), np.int64([4, 0, -1, 3, 2])
 
     def gradients():

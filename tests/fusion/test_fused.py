@@ -28,7 +28,7 @@ from tests.fusion.programs import (
 )
 from tests.placement import executed
 from tests.support import assert_close, keeper, stored, variable
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 
 IN_PLACE = library.require().updates_in_place
 thorough = functools.partial(pytest.param, marks=pytest.mark.thorough)

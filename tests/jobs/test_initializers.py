@@ -7,7 +7,7 @@ from scipy import stats
 
 import tf_flowext as flow
 from tests.support import stored
-from tf_flowext._src.jobs import store
+from tf_flowext._src.storage import store
 
 # As (out, in, kh, kw) its fans are 240 and 750. As (out, kh, kw, in) fan_out is 2400.
 SHAPE = (50, 16, 3, 5)

@@ -5,7 +5,7 @@ import tf_flowext as flow
 from tests.jobs import formulas
 from tests.jobs.problems import STEPS, Embedding
 from tests.support import keeper, stored, variable
-from tf_flowext._src.jobs import legacy_training
+from tf_flowext._src.jobs.train import legacy_training
 
 B = 0.1
 DECAY = {"weight_decay_conf": {"weight_decay_rate": 0.1}}

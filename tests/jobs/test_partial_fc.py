@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import tf_flowext as flow
 from tests import reference
 from tests.support import assert_close, keeper, placeholder, seeds, stored, variable
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 
 tp = flow.typing
 RATE = 0.05

@@ -12,7 +12,7 @@ import tf_flowext as flow
 from tests import reference
 from tests.kernels import causal_reference
 from tests.support import assert_close, plain_sgd, stored, value_and_gradients, variable
-from tf_flowext._src.kernels import dispatch
+from tf_flowext._src.native import dispatch
 
 tp = flow.typing
 One = tp.Numpy.Placeholder((1,))

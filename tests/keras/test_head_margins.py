@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from tests.keras import head_support as support
-from tf_flowext._src.kernels import class_scores_composite
+from tf_flowext._src.head.scores import composite
 from tf_flowext.keras import PartialFC
 
 SCALE, CLASSES, FEATURES = 8.0, 7, 3
@@ -80,7 +80,7 @@ def check(head, x, centers, expected):
 )
 @pytest.mark.parametrize("chunk", [3, 4096])
 def test_a_margin_matches_its_formula(settings, chunk, monkeypatch):
-    monkeypatch.setattr(class_scores_composite, "CHUNK_CLASSES", chunk)
+    monkeypatch.setattr(composite, "CHUNK_CLASSES", chunk)
     check(*problem(**settings), lambda x, centers: expected_losses(x, centers, **settings))
 
 

@@ -6,8 +6,9 @@ from tests import support
 from tests.kernels import batch_norm_reference as reference
 from tests.kernels.batch_norm_reference import EPSILON
 from tests.support import assert_close
-from tf_flowext._src.kernels import batch_norm, checks, dispatch
-from tf_flowext._src.runtime import devices
+from tf_flowext._src.base import devices
+from tf_flowext._src.kernels import batch_norm, checks
+from tf_flowext._src.native import dispatch
 
 FORMS = [(False, False), (False, True), (True, False), (True, True)]
 

@@ -7,7 +7,8 @@ import tensorflow as tf
 from tests import reference, support
 from tests.kernels import causal_reference
 from tf_flowext import ops
-from tf_flowext._src.kernels import class_scores_composite, philox
+from tf_flowext._src.head.scores import composite
+from tf_flowext._src.kernels import philox
 
 rng = np.random.default_rng(0)
 X = rng.uniform(-1, 1, (5, 7)).astype("f")
@@ -107,7 +108,7 @@ every_case = pytest.mark.parametrize("case", [tril, causal, margin, sample, head
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(class_scores_composite, "CHUNK_CLASSES", 6)
+    monkeypatch.setattr(composite, "CHUNK_CLASSES", 6)
 
 
 def check(results, case):

@@ -8,12 +8,13 @@ from hypothesis import strategies as st
 
 from tests import reference, support
 from tf_flowext import ops
-from tf_flowext._src.kernels import class_scores_composite, dispatch
+from tf_flowext._src.head.scores import composite
+from tf_flowext._src.native import dispatch
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(class_scores_composite, "CHUNK_CLASSES", 128)
+    monkeypatch.setattr(composite, "CHUNK_CLASSES", 128)
 
 
 def problem(seed, batch, features, classes, dtype=tf.float32):

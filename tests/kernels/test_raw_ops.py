@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 from tests import reference, support
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 
 LIBRARY = library.require()
 UPDATE = "margin_softmax_update"

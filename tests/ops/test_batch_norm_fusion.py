@@ -11,8 +11,9 @@ from benchmarks import job_steps
 from tests.kernels import batch_norm_reference as reference
 from tests.ops.jobs import differentiated, job_of, normal
 from tests.support import assert_close, keeper, plain_sgd, stored, variable
-from tf_flowext._src.jobs import session
-from tf_flowext._src.runtime import cuda_library, tf_internals
+from tf_flowext._src import tf_seams
+from tf_flowext._src.jobs.core import session
+from tf_flowext._src.native import cuda_library
 from tf_flowext._src.sharding import traffic
 
 X, OTHER, DY = (normal(4, 3, 2, 5, seed=seed) for seed in range(3))
@@ -150,7 +151,7 @@ def test_stock_ops_stand_in(how, obstacle, monkeypatch):
 
 
 def test_a_residual_network_in_nchw_transposes_only_its_input_and_filters(monkeypatch):
-    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: True)
+    monkeypatch.setattr(tf_seams, "uses_onednn", lambda: True)
     job_steps.flow_job(job_steps.Workload((2, 3, 16, 16), 4, widths=(8,), depths=(2,)))
     job = session.default().pending["train"]
     found = counts(job)

@@ -6,7 +6,7 @@ import pytest
 import tf_flowext as flow
 from tests.ops.jobs import job_of, normal
 from tests.support import assert_close, plain_sgd, stored, variable
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src import tf_seams
 from tf_flowext._src.sharding import traffic
 
 
@@ -35,7 +35,7 @@ def expected_gradients(x, filters, dy, stride, before):
     ],
 )
 def test_the_gradients(kernel, padding, stride, before, size, devices, left, monkeypatch):
-    monkeypatch.setattr(tf_internals, "uses_onednn", lambda: False)
+    monkeypatch.setattr(tf_seams, "uses_onednn", lambda: False)
     flow.config.cpu_device_num(devices)
     x, filters, dy = normal(32, 5, 7, 3), normal(16, *kernel, 3), normal(32, *size, 16)
 

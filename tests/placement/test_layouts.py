@@ -6,7 +6,7 @@ import tensorflow as tf
 
 import tf_flowext as flow
 from tests.support import assert_close, placeholder, plain_sgd, stored, variable
-from tf_flowext._src.jobs import store
+from tf_flowext._src.storage import store
 
 tp, split = flow.typing, flow.distribute.split
 X = np.arange(35, dtype=np.float32).reshape(7, 5)

@@ -68,9 +68,9 @@ def test_collective_ops():
     run_python("""
 import tests.conftest
 from tests.placement.test_strategies import *
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src import tf_seams
 
-tf_internals.has_default_reduction = lambda _: False
+tf_seams.has_default_reduction = lambda _: False
 strategy = tf.distribute.MirroredStrategy(THREE)
 job, devices = check_training(strategy)
 assert devices == THREE

@@ -1,7 +1,7 @@
 import pytest
 
-from tf_flowext._src.runtime import tf_trt_segmenter
 from tf_flowext._src.tensorrt import graphs, interpreter
+from tf_flowext._src.tf_seams import tf_trt_segmenter
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import tf_flowext as flow
 from tests.support import placeholder
-from tf_flowext._src.runtime import tf_trt, tf_trt_segmenter
 from tf_flowext._src.tensorrt import interpreter
+from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter
 
 needs_segmenter = pytest.mark.skipif(
     bool(interpreter.missing_for_segments()), reason=str(interpreter.missing_for_segments())

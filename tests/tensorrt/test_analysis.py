@@ -13,7 +13,7 @@ import tf_flowext as flow
 from tests.support import assert_close, variable
 from tests.tensorrt import graphs
 from tests.tensorrt.graphs import IMAGES, MODE, W, X, cut_net, dense, sample
-from tf_flowext._src.runtime import tf_trt_segmenter
+from tf_flowext._src.tf_seams import tf_trt_segmenter
 from tf_flowext.tensorrt import Converted, Engine, Rejected, Report, analyze, convert
 
 pytestmark = graphs.needs_segmenter

@@ -11,8 +11,8 @@ import tf_flowext as flow
 from tests.support import assert_close, variable
 from tests.tensorrt import graphs
 from tests.tensorrt.graphs import W, X, dense, trt_config, trt_job, warnings_in
-from tf_flowext._src.runtime import tf_trt
 from tf_flowext._src.tensorrt import graphs as frozen
+from tf_flowext._src.tf_seams import tf_trt
 
 pytestmark = graphs.in_process
 

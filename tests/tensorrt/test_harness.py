@@ -9,7 +9,7 @@ import tensorflow as tf
 from tests.tensorrt import graphs
 from tests.tensorrt.graphs import CHAIN_INPUTS, CHAIN_OUTPUT, IMAGES
 from tf_flowext import testing as trt_test
-from tf_flowext._src.runtime import graph_defs
+from tf_flowext._src.base import graph_defs
 from tf_flowext._src.tensorrt import graphs as frozen
 
 

@@ -9,8 +9,8 @@ import pytest
 import tf_flowext as flow
 from tests.support import assert_close
 from tests.tensorrt.graphs import W, X, dense, trt_config, trt_job, warnings_in
-from tf_flowext._src.runtime import tf_trt_segmenter
 from tf_flowext._src.tensorrt.interpreter import VARIABLE
+from tf_flowext._src.tf_seams import tf_trt_segmenter
 
 HAS_TF_TRT = tf_trt_segmenter.is_built_in()
 pytestmark = pytest.mark.usefixtures("without_tf_trt")

@@ -1,7 +1,7 @@
 """Older spellings."""
 
-from tf_flowext._src.jobs.scopes import namespace as variable_scope
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.core.scopes import namespace as variable_scope
 from tf_flowext.deprecated import nn
 
 __all__ = ["nn", "variable_scope"]

@@ -1,9 +1,9 @@
 """The ops that OneFlow calls experimental."""
 
-from tf_flowext._src.jobs.scopes import namespace as name_scope
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.core.scopes import namespace as name_scope
 from tf_flowext._src.ops.counting import indexed_slices_reduce_sum, square_sum, unique_with_counts
 from tf_flowext._src.ops.slicing import logical_slice, logical_slice_assign
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 from tf_flowext.experimental import scope
 
 __all__ = [

@@ -1,6 +1,7 @@
 """Optimizers and learning-rate schedules."""
 
-from tf_flowext._src.jobs.optimizer_kinds import (
+from tf_flowext._src.base.coverage import fallback as _fallback
+from tf_flowext._src.jobs.train.optimizer_kinds import (
     LAMB,
     LARS,
     SGD,
@@ -10,8 +11,7 @@ from tf_flowext._src.jobs.optimizer_kinds import (
     LazyAdam,
     RMSProp,
 )
-from tf_flowext._src.jobs.optimizers import CombinedOptimizer, CustomScheduler
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.jobs.train.optimizers import CombinedOptimizer, CustomScheduler
 from tf_flowext._src.updates.schedules import (
     CosineScheduler,
     ExponentialScheduler,

@@ -1,6 +1,6 @@
 """Learning-rate warmups."""
 
-from tf_flowext._src.runtime.coverage import fallback as _fallback
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.updates.schedules import constant, linear
 
 __all__ = ["constant", "linear"]

@@ -1,5 +1,6 @@
 """Helpers for OneFlow-style tests."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.compat.testing import (
     TestCase,
     num_nodes_required,
@@ -11,7 +12,6 @@ from tf_flowext._src.compat.testing import (
     skip_unless_2n2d,
     skip_unless_2n4d,
 )
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 from tf_flowext.unittest import env
 
 __all__ = [

@@ -1,5 +1,6 @@
 """The test settings that the environment gives."""
 
+from tf_flowext._src.base.coverage import fallback as _fallback
 from tf_flowext._src.compat.environment import (
     device_num,
     eager_execution_enabled,
@@ -10,7 +11,6 @@ from tf_flowext._src.compat.environment import (
     typing_check_enabled,
     world_size,
 )
-from tf_flowext._src.runtime.coverage import fallback as _fallback
 
 __all__ = [
     "device_num",

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import formats, staging
 from tf_flowext._src.checkpoints.formats import CheckpointError
-from tf_flowext._src.jobs import chunks
-from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.runtime import tf_internals
-from tf_flowext._src.runtime.progress import Progress
+from tf_flowext._src.storage import chunks
+from tf_flowext._src.storage.size import Size
 
 _VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
@@ -106,14 +106,14 @@ class _InTensorFlow(chunks.Chunked):
 
 def _batches(tensors: Mapping[str, chunks.Chunked], progress: Progress) -> Iterator[list[_Slice]]:
     keys = {name: name.replace(".", "..").replace("/", ".S") + _VALUE for name in tensors}
-    batch: list[_Slice] = [(_OBJECT_GRAPH, "", tf.constant(tf_internals.object_graph(keys)))]
+    batch: list[_Slice] = [(_OBJECT_GRAPH, "", tf.constant(tf_seams.object_graph(keys)))]
     size = 0
     for name, tensor in tensors.items():
         for region, piece in tensor.pieces():
             if size >= _BYTES_PER_FILE:
                 yield batch
                 batch, size = [], 0
-            spec = tf_internals.slice_spec(tensor.shape, region)
+            spec = tf_seams.slice_spec(tensor.shape, region)
             batch.append((keys[name], spec, tf.constant(piece)))
             size += piece.nbytes
             progress.advance(piece.nbytes)

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.size import Size
+from tf_flowext._src.storage.size import Size
 
 DATA, META, DONE, MANIFEST = "out", "meta", "snapshot_done", "tf_flowext.json"
 # Ends the name of a directory that is being written or removed.

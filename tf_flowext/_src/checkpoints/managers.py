@@ -7,10 +7,11 @@ from typing import Any
 
 from absl import logging
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.checkpoints import formats, reading, staging, writing
-from tf_flowext._src.jobs import chunks, loading, session
-from tf_flowext._src.jobs.store import Variable
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.jobs.core import session
+from tf_flowext._src.storage import chunks, loading
+from tf_flowext._src.storage.store import Variable
 
 _STAMP = "%Y%m%d_%H%M%S_%f"
 

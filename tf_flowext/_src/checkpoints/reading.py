@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import formats, staging
 from tf_flowext._src.checkpoints.formats import CheckpointError, Entry
-from tf_flowext._src.jobs import chunks
-from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.runtime.progress import Progress
+from tf_flowext._src.storage import chunks
+from tf_flowext._src.storage.size import Size
 
 
 @dataclasses.dataclass(eq=False)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import formats, reading, staging
-from tf_flowext._src.jobs import chunks, session
-from tf_flowext._src.runtime.progress import Progress
+from tf_flowext._src.jobs.core import session
+from tf_flowext._src.storage import chunks
 
 
 def save(path: str | os.PathLike[str], var_dict: Mapping[str, Any] | None = None) -> None:

@@ -15,8 +15,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import devices
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.runtime import cuda_library, devices
+from tf_flowext._src.native import cuda_library
 
 _WITHOUT_A_GPU = (80, 90)
 

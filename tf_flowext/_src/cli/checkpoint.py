@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import conversion, formats, reading, staging, writing
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.jobs import chunks
-from tf_flowext._src.runtime.progress import Progress
+from tf_flowext._src.storage import chunks
 
 
 def add_to(commands: Any) -> None:

@@ -6,10 +6,10 @@ import platform
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import devices
+from tf_flowext._src.base.version import __version__
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import cuda_library, devices, library
-from tf_flowext._src.runtime.version import __version__
+from tf_flowext._src.native import cuda_library, dispatch, library
 
 
 def show() -> None:

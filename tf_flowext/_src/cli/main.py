@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tf_flowext._src.base import arguments
+from tf_flowext._src.base.version import __version__
 from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, parsing, run, trt, worker
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.version import __version__
 
 
 def main(argv: Sequence[str] | None = None) -> None:

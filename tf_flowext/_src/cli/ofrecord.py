@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import drafts
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import drafts
+from tf_flowext._src.native import dispatch
 
 # The features that OneFlow's InsightFace recipe reads.
 IMAGE, LABEL = "encoded", "label"

@@ -5,7 +5,7 @@ import contextlib
 import threading
 
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 from tf_flowext._src.sharding import cluster, machines
 
 

@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterator
 from pathlib import Path
 
-from tf_flowext._src.runtime import coverage
+from tf_flowext._src.base import coverage
 
 # Holds an `oneflow.py` that calls `install`.
 STAND_IN_FOLDER = Path(__file__).with_name("path")

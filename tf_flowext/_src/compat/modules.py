@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from tf_flowext._src.base import coverage
 from tf_flowext._src.compat import utilities
-from tf_flowext._src.runtime import coverage
 
 _Self = TypeVar("_Self", bound="Module")
 

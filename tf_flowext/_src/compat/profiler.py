@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.ops.elementwise import unary
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tf_flowext._src.compat import environment
-from tf_flowext._src.jobs import session
+from tf_flowext._src.jobs.core import session
 
 Decorator = Callable[[Any], Any]
 

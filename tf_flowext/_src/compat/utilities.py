@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import scopes
-from tf_flowext._src.runtime import arguments, coverage, notices
+from tf_flowext._src.base import arguments, coverage, notices
+from tf_flowext._src.jobs.core import scopes
 
 _numbers = itertools.count()
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import images, pixels
 from tf_flowext._src.data.buffers import TensorBuffer
-from tf_flowext._src.jobs import channels as layout
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.jobs.core import channels as layout
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 _OLD_INTERPOLATIONS = {"Linear": "bilinear", "NN": "nearest_neighbor", "Cubic": "bicubic"}

@@ -11,16 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import faults, items, pipeline
-from tf_flowext._src.jobs import operands, randomness
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, apply_to_parts, public
-from tf_flowext._src.jobs.size import Size
+from tf_flowext._src.jobs.core import operands, randomness
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, apply_to_parts, public
 from tf_flowext._src.kernels import checks, philox
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 from tf_flowext._src.sharding.layouts import Dims
+from tf_flowext._src.storage.size import Size
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import faults, framing, items, parts, pixels
 from tf_flowext._src.data.features import Parser
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.native import dispatch
 
 _OP = "OFRecordDataset"
 # The records that are decoded together when no batch is asked for.

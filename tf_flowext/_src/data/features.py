@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.data import faults, framing, wire
-from tf_flowext._src.kernels import dispatch
+from tf_flowext._src.native import dispatch
 
 KIND_NAMES = ("no list", "bytes", "float", "double", "int32", "int64")
 _NATIVE_DTYPES = (tf.float32, tf.float64, tf.int8, tf.uint8, tf.int32, tf.int64)

@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src import tf_seams
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.sharding import layouts, notes, transfer
 from tf_flowext._src.sharding.sharded import Sharded
 
@@ -16,7 +16,7 @@ _Kept = TypeVar("_Kept")
 
 def on_host() -> Any:
     """A block that runs now, on this process's CPU, even while a job is traced."""
-    return tf_internals.eagerly_on("/device:CPU:0")
+    return tf_seams.eagerly_on("/device:CPU:0")
 
 
 def kept(op: str, create: Callable[[], _Kept]) -> _Kept:
@@ -48,8 +48,8 @@ class Slots:
         trace = self._trace
         # XLA reads only the variables of its own device.
         device = trace.scope.placement.devices[0] if trace.options.xla else "/device:CPU:0"
-        with tf_internals.eagerly_on(device):
-            variable = tf_internals.empty_variable(spec)
+        with tf_seams.eagerly_on(device):
+            variable = tf_seams.empty_variable(spec)
         self._variables.append(variable)
         trace.fed.append(variable)
         with trace.outermost(), tf.device(variable.device):
@@ -110,7 +110,7 @@ class _Passes:
             self._dataset = dataset() if callable(dataset) else dataset
             if not isinstance(self._dataset, tf.data.Dataset):
                 raise TypeError(f"{op}: dataset must be a tf.data.Dataset, got {self._dataset!r}")
-            if not tf_internals.is_eager_dataset(self._dataset):
+            if not tf_seams.is_eager_dataset(self._dataset):
                 raise ValueError(
                     f"{op}: the dataset was made inside job {job!r}; make it outside, or pass a "
                     "function that makes it"

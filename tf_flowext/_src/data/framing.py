@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src.data import faults, parts
-from tf_flowext._src.kernels import dispatch
+from tf_flowext._src.native import dispatch
 
 _HEADER = 8
 BLOCK_BYTES = 1 << 20

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import buffers, faults, items, pixels
 from tf_flowext._src.data.buffers import TensorBuffer
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.sharding import rules
 
 _HORIZONTAL, _VERTICAL = 0x01, 0x10

@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import devices
 from tf_flowext._src.data import faults, pixels
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import devices
+from tf_flowext._src.native import dispatch
 
 # Tensors whose first axis counts the items. "data" holds the items, and "origin" names them.
 Columns = Mapping[str, tf.Tensor]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_flowext._src.runtime import arguments, drafts
+from tf_flowext._src.base import arguments, drafts
 
 _OP = "load_mnist"
 _TIMEOUT_SECONDS = 60

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
 
 MAX_RECORD_BYTES = 256 << 20
 # `tf-flowext ofrecord pack` leaves this beside its parts.

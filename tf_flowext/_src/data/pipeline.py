@@ -11,9 +11,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.data import faults, feeds, framing, items
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.kernels import dispatch
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.sharding import layouts
 
 _EPOCH_SEED = 524287

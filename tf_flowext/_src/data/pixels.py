@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.kernels import philox
-from tf_flowext._src.runtime import arguments
 
 CHANNELS = {"BGR": 3, "RGB": 3, "GRAY": 1}
 INTERPOLATIONS = ("auto", "bilinear", "nearest_neighbor", "nn", "bicubic", "area")

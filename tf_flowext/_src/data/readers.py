@@ -6,16 +6,16 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import buffers, faults, feeds, framing, images, parts, pipeline
 from tf_flowext._src.data.buffers import TensorBuffer
 from tf_flowext._src.data.features import Parser
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply_to_parts, public
-from tf_flowext._src.jobs.size import Size
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply_to_parts, public
 from tf_flowext._src.kernels import philox
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import layouts, rules
 from tf_flowext._src.sharding.execute import Part
+from tf_flowext._src.storage.size import Size
 
 _STRING = tf.TensorSpec([], tf.string)
 

@@ -6,11 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.data import feeds
-from tf_flowext._src.jobs import initializers, randomness
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, public
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.jobs.core import randomness
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, public
+from tf_flowext._src.storage import initializers
 
 
 @public

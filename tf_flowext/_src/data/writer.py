@@ -11,8 +11,8 @@ import numpy as np
 import tensorflow as tf
 from absl import logging
 
+from tf_flowext._src.base import arguments, drafts
 from tf_flowext._src.data import parts
-from tf_flowext._src.runtime import arguments, drafts
 
 _OP = "OFRecordWriter"
 

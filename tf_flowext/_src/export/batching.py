@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import graph_defs
 from tf_flowext._src.export import graphs
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.jobs.inputs import FixedTensorDef, MirroredTensorDef
-from tf_flowext._src.runtime import graph_defs
+from tf_flowext._src.jobs.io.inputs import FixedTensorDef, MirroredTensorDef
 
 _Rule = Callable[[tf.Tensor], tf.Tensor]
 _LARGE = 1009

@@ -4,11 +4,11 @@ import os
 import re
 from typing import Any
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import saving
-from tf_flowext._src.jobs import portable
-from tf_flowext._src.jobs.job import Job
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.jobs.run import portable
+from tf_flowext._src.jobs.run.job import Job
 
 
 class ModelBuilder:

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.portable import Recording
-from tf_flowext._src.jobs.store import Variable
-from tf_flowext._src.runtime import graph_defs
+from tf_flowext._src.base import graph_defs
+from tf_flowext._src.jobs.run.portable import Recording
+from tf_flowext._src.storage.store import Variable
 
 _CHECKS = {"Assert", "CheckNumerics", "If", "StatefulPartitionedCall"}
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.checkpoints import reading, staging
 from tf_flowext._src.export import batching, served, sources
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.jobs import portable
-from tf_flowext._src.jobs.job import Job
-from tf_flowext._src.jobs.store import Variable
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.jobs.run import portable
+from tf_flowext._src.jobs.run.job import Job
+from tf_flowext._src.storage.store import Variable
 
 _OP = "onnx.export"
 _DEFAULT_OPSET = 17

@@ -11,11 +11,12 @@ import onnx
 import tensorflow as tf
 from tf2onnx import constants, optimizer, tf_loader, tfonnx
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments, drafts, graph_defs, notices
+from tf_flowext._src.base.version import __version__
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import graphs, onnx_ops
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.runtime import arguments, drafts, graph_defs, notices, tf_internals
-from tf_flowext._src.runtime.version import __version__
 
 _OP = "onnx.export"
 _OLDEST_OPSET = 10
@@ -108,8 +109,8 @@ def _function(graph: Graph, weights: Mapping[str, np.ndarray]) -> tuple[Any, Any
                 read.ClearField("attr")
                 read.attr["T"].type = dtype
         else:
-            with tf_internals.eagerly_on("/device:CPU:0"):
-                variables[node.name] = tf_internals.plain_variable(value)
+            with tf_seams.eagerly_on("/device:CPU:0"):
+                variables[node.name] = tf_seams.plain_variable(value)
     graph = dataclasses.replace(graph, definition=definition)
 
     def forward(*tensors: tf.Tensor) -> list[tf.Tensor]:

@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import notices
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import batching, manifest, sources
 from tf_flowext._src.export.graphs import Graph, handles
-from tf_flowext._src.jobs import portable
-from tf_flowext._src.jobs.store import Variable
-from tf_flowext._src.runtime import notices, tf_internals
+from tf_flowext._src.jobs.run import portable
+from tf_flowext._src.storage.store import Variable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,9 +105,9 @@ class _Weights:
             while name in self.copies:
                 name += "'"
             value = variable.numpy()
-            with tf_internals.eagerly_on("/device:CPU:0"):
+            with tf_seams.eagerly_on("/device:CPU:0"):
                 label = f"weight_{len(self.copies)}"
-                self.copies[name] = tf_internals.plain_variable(value, name=label)
+                self.copies[name] = tf_seams.plain_variable(value, name=label)
             self._names[id(variable)] = name
         return self.copies[self._names[id(variable)]]
 

@@ -10,11 +10,12 @@ import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments, model_versions
 from tf_flowext._src.checkpoints import reading
 from tf_flowext._src.export import manifest
-from tf_flowext._src.jobs import chunks
-from tf_flowext._src.jobs.size import Size
-from tf_flowext._src.runtime import arguments, model_versions, tf_internals
+from tf_flowext._src.storage import chunks
+from tf_flowext._src.storage.size import Size
 
 _Member = TypeVar("_Member")
 
@@ -77,7 +78,7 @@ class Job:
         sizes = {n: arrays[n].shape[axis] for n, x in self.inputs.items() for axis in x.batch_axes}
         if len({*sizes.values()}) > 1:
             raise ValueError(f"{who}: the inputs must have one batch size, got {sizes}")
-        with tf_internals.eagerly_on(device):
+        with tf_seams.eagerly_on(device):
             results = self._functions[device](**{n: tf.constant(x) for n, x in arrays.items()})
         return [np.asarray(results[name].numpy()) for name in self.outputs]
 

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments, coverage, devices
 from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import manifest, served
-from tf_flowext._src.runtime import arguments, coverage, devices
 from tf_flowext._src.sharding.resources import Request, Resources
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import notices, signatures
 from tf_flowext._src.export import batching, graphs
 from tf_flowext._src.export.graphs import Graph
-from tf_flowext._src.jobs import portable
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import notices, signatures
+from tf_flowext._src.jobs.run import portable
+from tf_flowext._src.native import dispatch
 
 
 class JobGraphs:

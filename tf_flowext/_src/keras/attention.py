@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.keras import base
 from tf_flowext._src.kernels import philox
 from tf_flowext._src.kernels.causal_softmax import causal_softmax
 from tf_flowext._src.kernels.fused_scale_tril import fused_scale_tril
-from tf_flowext._src.runtime import arguments
 
 
 class _Triangular(base.Layer):

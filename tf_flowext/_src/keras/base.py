@@ -7,8 +7,8 @@ from typing import Any, ClassVar, TypeVar
 import keras
 import tensorflow as tf
 
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
+from tf_flowext._src.native import dispatch
 
 IS_KERAS_3 = int(keras.__version__.partition(".")[0]) >= 3
 # Saved models name each class by this package and its own name, so neither may change.

@@ -5,11 +5,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.keras import base
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.kernels.combined_margin_loss import combined_margin_loss
 from tf_flowext._src.kernels.normalize import normalize_rows
-from tf_flowext._src.runtime import arguments
 
 
 @base.registered

@@ -8,15 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.jobs import blob
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.function_config import Options
-from tf_flowext._src.jobs.session import Session
-from tf_flowext._src.jobs.store import Variable
-from tf_flowext._src.jobs.variables import Use
+from tf_flowext._src.jobs.core import blob
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.function_config import Options
+from tf_flowext._src.jobs.core.session import Session
+from tf_flowext._src.jobs.core.variables import Use
 from tf_flowext._src.keras import base
 from tf_flowext._src.sharding import layouts
 from tf_flowext._src.sharding.placement import Placement
+from tf_flowext._src.storage.store import Variable
 
 _OP = "FlowLayer"
 _RANDOM_STATE = f"System-Random-{_OP}"

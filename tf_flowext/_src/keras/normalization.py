@@ -5,10 +5,11 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments, devices
 from tf_flowext._src.keras import base
-from tf_flowext._src.kernels import batch_norm, checks, dispatch
+from tf_flowext._src.kernels import batch_norm, checks
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.ops.layer_norm import standardized
-from tf_flowext._src.runtime import arguments, devices
 
 _AFFINE = (
     *("axis", "epsilon", "center", "scale"),

@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import keras
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments, notices
 from tf_flowext._src.keras import base
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import arguments, notices, tf_internals
 from tf_flowext._src.updates import rules, storage
 from tf_flowext._src.updates.regularizers import Regularizer
 
@@ -215,7 +216,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
 
 def _summed(slices: tf.IndexedSlices) -> tuple[tf.Tensor, tf.Tensor]:
     """The whole gradient of each row that `slices` names, and those rows."""
-    if not tf_internals.compiling_with_xla():
+    if not tf_seams.compiling_with_xla():
         values, rows = storage.Gradient.summing(slices)
         return values, rows
     # XLA pads the result of `tf.unique`, and TensorFlow 2.15 writes the padding to row 0. So here a

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.optimizer_base import RuleOptimizer
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.updates import rules, variants
 
 

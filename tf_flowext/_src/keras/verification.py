@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
 
 _RATES = (1e-1, 1e-2, 1e-3)
 

@@ -11,8 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import checks, dispatch
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 OP = "batch_norm"
 MOMENTS, FORWARD, BACKWARD = "FlowextBatchMoments", "FlowextBatchNorm", "FlowextBatchNormGrad"

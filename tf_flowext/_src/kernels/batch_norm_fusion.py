@@ -8,8 +8,8 @@ from collections.abc import Collection
 
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.kernels import batch_norm, rewiring
-from tf_flowext._src.runtime import tf_internals
 
 _SUMS = ("Add", "AddV2", "AddN")
 
@@ -43,7 +43,7 @@ def _fuse_forward(relu: tf.Operation) -> None:
             *shared, beta = norm.inputs
             with rewiring.in_place_of(relu):
                 y = batch_norm.forward_op(shared, beta, addends, relu=True)
-            tf_internals.redirect(relu.outputs[0], y)
+            tf_seams.redirect(relu.outputs[0], y)
             return
 
 
@@ -61,7 +61,7 @@ def _fuse_backward(
     with rewiring.in_place_of(op):
         found = batch_norm.backward_op(shared, dy, [y], for_addend=len(passed.consumers()) > 1)
     for old, new in zip([*op.outputs[:3], passed], found, strict=False):
-        tf_internals.redirect(old, new)
+        tf_seams.redirect(old, new)
 
 
 def _can_merge(*operations: tf.Operation) -> bool:

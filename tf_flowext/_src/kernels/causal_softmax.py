@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.kernels import checks, dispatch, philox
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src.base import arguments
+from tf_flowext._src.kernels import checks, philox
+from tf_flowext._src.native import dispatch
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 _OP = "causal_softmax"
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments, tf_internals
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 INDICES = (tf.int32, tf.int64)
@@ -58,7 +59,7 @@ def require(condition: Any, x: tf.Tensor, *message: Any) -> tf.Tensor:
         values = [tf.get_static_value(m) if tf.is_tensor(m) else m for m in message]
         text = " ".join("?" if value is None else str(value) for value in values)
         raise tf.errors.InvalidArgumentError(None, None, text)
-    return x if tf_internals.compiling_with_xla() else asserted(condition, x, *message)
+    return x if tf_seams.compiling_with_xla() else asserted(condition, x, *message)
 
 
 def asserted(condition: tf.Tensor, x: tf.Tensor, *message: Any) -> tf.Tensor:

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import devices
 from tf_flowext._src.kernels import rewiring
-from tf_flowext._src.runtime import devices, tf_internals
 
 # The forward kernel copies whole vectors only if its input's last axis is a multiple of this.
 _LANES = 16
@@ -19,7 +20,7 @@ _Pads = Sequence[tuple[int, int]]
 
 def rewrite(graph: tf.Graph) -> None:
     """Replaces the backward ops of `graph` that gain from it."""
-    if tf_internals.uses_onednn():
+    if tf_seams.uses_onednn():
         return
     for op in graph.get_operations():
         if op.type not in ("Conv2DBackpropInput", "Conv2DBackpropFilter") or not _is_plain(op):
@@ -36,7 +37,7 @@ def rewrite(graph: tf.Graph) -> None:
                 gradient = _of_input(op.inputs[1], dy, pads)
             else:
                 gradient = _of_filters(op.inputs[0], dy, pads)
-        tf_internals.redirect(op.outputs[0], gradient)
+        tf_seams.redirect(op.outputs[0], gradient)
 
 
 def _is_plain(op: tf.Operation) -> bool:

@@ -5,8 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import checks, dispatch, philox
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
+from tf_flowext._src.kernels import checks, philox
+from tf_flowext._src.native import dispatch
 
 _OP = "partial_fc_sample"
 

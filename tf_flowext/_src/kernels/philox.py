@@ -13,8 +13,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import arguments, tf_internals
 
 _PHILOX = 1
 _BYTES_PER_COUNT = 16
@@ -29,7 +30,7 @@ def key_of(*parts: object) -> int:
 
 def fresh_key(name: str) -> int:
     """A key for something unseeded. After `tf.random.set_seed` it depends only on `name`."""
-    seed = tf_internals.global_seed()
+    seed = tf_seams.global_seed()
     return secrets.randbits(63) if seed is None else key_of(int(seed), name)
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import checks, dispatch
-from tf_flowext._src.runtime import devices, library, tf_internals
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import devices
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch, library
 
 
 def zeros(sizes: Any, dtype: tf.DType, device: str | None) -> tf.Tensor:
@@ -28,5 +30,5 @@ def _reserve_room_for_temporaries(device: str) -> None:
     So a step's first temporary after a large variable would cost a 16th of that variable, unless a
     small region is there already. Nothing touches this one.
     """
-    with tf_internals.eagerly_on(device):
+    with tf_seams.eagerly_on(device):
         tf.raw_ops.Empty(shape=[128 << 20], dtype=tf.uint8)

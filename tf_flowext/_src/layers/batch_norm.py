@@ -5,14 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import initializers, operands, variables
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, variables
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.layers import common
 from tf_flowext._src.ops import activations, arithmetic, batch_norm, qat
 from tf_flowext._src.ops.elementwise import each
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.storage import initializers
 from tf_flowext._src.updates.regularizers import Regularizer
 
 

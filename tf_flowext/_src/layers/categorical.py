@@ -7,12 +7,13 @@ at once, by sorting, so a step's cost grows with the capacity and not with the c
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import initializers, operands, variables
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, variables
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.layers import common
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.storage import initializers
 
 _OP = "categorical_ordinal_encode"
 

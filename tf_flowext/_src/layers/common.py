@@ -4,8 +4,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from tf_flowext._src.jobs import scopes, variables
-from tf_flowext._src.jobs.apply import Value
+from tf_flowext._src.jobs.core import scopes, variables
+from tf_flowext._src.jobs.core.apply import Value
 
 
 def parameter(

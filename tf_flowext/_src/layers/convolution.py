@@ -4,12 +4,13 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
-from tf_flowext._src.jobs import channels, initializers, operands
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.layers import common
 from tf_flowext._src.ops import convolution, linalg
 from tf_flowext._src.ops.convolution import Padding, Sizes
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.storage import initializers
 from tf_flowext._src.updates.regularizers import Regularizer
 
 

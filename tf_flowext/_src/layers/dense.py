@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from tf_flowext._src.jobs import distribute, initializers, operands
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import distribute, operands
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.layers import common
 from tf_flowext._src.ops import linalg
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.storage import initializers
 from tf_flowext._src.updates.regularizers import Regularizer
 
 

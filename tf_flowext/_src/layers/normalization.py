@@ -5,15 +5,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, initializers, operands, variables
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands, variables
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.layers import common
 from tf_flowext._src.ops import layer_norm as maths
 from tf_flowext._src.ops.elementwise import widened
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
+from tf_flowext._src.storage import initializers
 
 
 @public

@@ -8,18 +8,20 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import blob, distribute, initializers, operands, randomness
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, public
-from tf_flowext._src.jobs.variables import VariableBlob
-from tf_flowext._src.kernels import checks, class_scores, philox
-from tf_flowext._src.kernels.margin_softmax import Examples
+from tf_flowext._src.base import arguments, notices
+from tf_flowext._src.head.margin_softmax import Examples
+from tf_flowext._src.head.scores import class_scores
+from tf_flowext._src.jobs.core import blob, distribute, operands, randomness
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, public
+from tf_flowext._src.jobs.core.variables import VariableBlob
+from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.kernels.partial_fc_sample import sample_classes
 from tf_flowext._src.layers import common
-from tf_flowext._src.runtime import arguments, notices
 from tf_flowext._src.sharding import layouts, notes, transfer
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import Sharded, on_each
+from tf_flowext._src.storage import initializers
 from tf_flowext._src.updates.regularizers import Regularizer
 
 _OP = "partial_fc"

@@ -4,10 +4,10 @@ import math
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.ops import qat
 from tf_flowext._src.ops.elementwise import of_floats, unary
-from tf_flowext._src.runtime import arguments
 
 
 @public

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import qat
 from tf_flowext._src.ops.elementwise import (
@@ -21,7 +22,6 @@ from tf_flowext._src.ops.elementwise import (
     stepwise,
     widened,
 )
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.updates import storage
 
 

@@ -2,8 +2,8 @@
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import variables
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.jobs.core import variables
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.ops import reshaping
 
 

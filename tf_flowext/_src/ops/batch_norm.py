@@ -6,13 +6,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.kernels import batch_norm, checks, dispatch
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
+from tf_flowext._src.kernels import batch_norm, checks
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.ops import arithmetic, convolution, qat, reductions
 from tf_flowext._src.ops.elementwise import each
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 

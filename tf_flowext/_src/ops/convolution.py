@@ -9,12 +9,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.kernels import checks, dispatch
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.ops import linalg, qat, windows
 from tf_flowext._src.ops.windows import Window
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 Sizes = int | Sequence[int]

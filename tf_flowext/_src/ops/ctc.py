@@ -9,14 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import losses
 from tf_flowext._src.ops.elementwise import each, widened
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 _OP = "ctc_loss"
 

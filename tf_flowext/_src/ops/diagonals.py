@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import indexing, windows
-from tf_flowext._src.runtime import arguments
 
 
 @public

@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 TensorFunction = Callable[..., tf.Tensor]
 

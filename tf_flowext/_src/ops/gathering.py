@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, apply_to_parts, public
-from tf_flowext._src.jobs.blob import Blob, Repeated
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, apply_to_parts, public
+from tf_flowext._src.jobs.core.blob import Blob, Repeated
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import indexing
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 

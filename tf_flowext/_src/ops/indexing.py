@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import tf_internals
 
 
 class Indices:
@@ -27,7 +27,7 @@ class Indices:
 
     def vouch_for(self, result: tf.Tensor) -> tf.Tensor:
         """`result`. XLA drops the range check, so there a bad index turns floats into NaN."""
-        if not tf_internals.compiling_with_xla():
+        if not tf_seams.compiling_with_xla():
             return result
         if not result.dtype.is_floating:
             # Integers have no NaN. A job runs an assertion outside its compiled parts.

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments, devices
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import qat
 from tf_flowext._src.ops.elementwise import TensorFunction, for_bytes_too, widened
-from tf_flowext._src.runtime import arguments, devices
 from tf_flowext._src.sharding import rules
 
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import reductions
 from tf_flowext._src.ops.elementwise import TensorFunction, each, of_floats, widened
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 REDUCTIONS = ("mean", "sum", "none")

@@ -5,14 +5,14 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands, randomness
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply_to_parts, public
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, randomness
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply_to_parts, public
+from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.kernels import checks, partial_fc_sample
 from tf_flowext._src.kernels import combined_margin_loss as kernel
 from tf_flowext._src.ops import reshaping
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import layouts, rules
 from tf_flowext._src.sharding.execute import Part
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, initializers, operands, scopes, variables
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.jobs.blob import Blob, as_blob
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands, scopes, variables
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
+from tf_flowext._src.jobs.core.blob import Blob, as_blob
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops.quantization import Encoding
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
+from tf_flowext._src.storage import initializers
 
 Pair = tuple[Value, Value]
 

@@ -1,6 +1,6 @@
 """Gives blobs their operators."""
 
-from tf_flowext._src.jobs import blob
+from tf_flowext._src.jobs.core import blob
 from tf_flowext._src.ops import arithmetic, linalg, unary
 
 blob.OPERATORS.update(

@@ -8,11 +8,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import indexing, windows
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 Sides = int | Sequence[int]

@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import distribute as distributing
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, public
-from tf_flowext._src.jobs.blob import Blob, Origin, Repeated
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import distribute as distributing
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, public
+from tf_flowext._src.jobs.core.blob import Blob, Origin, Repeated
 from tf_flowext._src.ops import reshaping
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import notes, transfer
 
 

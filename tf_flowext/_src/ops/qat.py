@@ -16,15 +16,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, deferred, initializers, scopes, variables
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply
-from tf_flowext._src.jobs.blob import Blob, Origin, Repeated, Twin, as_blob
-from tf_flowext._src.jobs.watch import Watcher
+from tf_flowext._src.base import notices
+from tf_flowext._src.jobs.core import channels, deferred, scopes, variables
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply
+from tf_flowext._src.jobs.core.blob import Blob, Origin, Repeated, Twin, as_blob
+from tf_flowext._src.jobs.io.watch import Watcher
 from tf_flowext._src.ops import observers
 from tf_flowext._src.ops.elementwise import each
 from tf_flowext._src.ops.quantization import Encoding, rounded
-from tf_flowext._src.runtime import notices
+from tf_flowext._src.storage import initializers
 
 _OP = "enable_qat"
 # The kinds of op that each target runs on integers.

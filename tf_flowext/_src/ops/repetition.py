@@ -5,11 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.jobs.blob import Blob, Repeated, as_blob
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
+from tf_flowext._src.jobs.core.blob import Blob, Repeated, as_blob
 from tf_flowext._src.ops import arithmetic, reshaping
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, integers, operands
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply, public
-from tf_flowext._src.jobs.blob import Blob, Repeated
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, integers, operands
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply, public
+from tf_flowext._src.jobs.core.blob import Blob, Repeated
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops.elementwise import each, unary
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.layouts import Dims
 

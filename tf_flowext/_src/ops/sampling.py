@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands, randomness
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value, apply_to_parts, public
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, randomness
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value, apply_to_parts, public
+from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import gathering, sorting
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 

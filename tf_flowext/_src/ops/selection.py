@@ -4,11 +4,11 @@ import math
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops.elementwise import each
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding.layouts import Dims
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import calls, operands
-from tf_flowext._src.jobs.apply import Value, apply, apply_to_parts, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import calls, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, apply_to_parts, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import arithmetic, reductions
 from tf_flowext._src.ops.elementwise import each, in_float32, of_floats, widened
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 _SMALLEST_PROBABILITY = 1e-20
 

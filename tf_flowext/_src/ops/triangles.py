@@ -5,12 +5,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands, randomness
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, randomness
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import causal_softmax, philox
 from tf_flowext._src.kernels import fused_scale_tril as kernel
 from tf_flowext._src.ops import dropout, softmax
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.apply import Value, public
+from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.ops.elementwise import for_bytes_too, of_floats, stepwise, unary
 
 

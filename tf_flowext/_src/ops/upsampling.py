@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.jobs import channels, operands
-from tf_flowext._src.jobs.apply import Value, apply, public
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import indexing
 from tf_flowext._src.ops.elementwise import widened
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 
 # Up to this factor, stacking copies stands in for a gather, whose gradient needs transposes.

@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs import trace as tracing
-from tf_flowext._src.jobs.apply import Value
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.apply import Value
+from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.ops import user_op_built_ins, user_op_types  # noqa: F401
 from tf_flowext._src.ops.user_op_types import OpType, Slots
-from tf_flowext._src.runtime import arguments
 
 _OP = "user_op_builder"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands, variables
-from tf_flowext._src.jobs.apply import Value, apply
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands, variables
+from tf_flowext._src.jobs.core.apply import Value, apply
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.ops import arithmetic, reductions, reshaping, user_op_types
 from tf_flowext._src.ops.elementwise import each, widened
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding import rules
 from tf_flowext._src.updates.loss_scale import DynamicLossScale
 

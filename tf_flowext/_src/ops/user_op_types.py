@@ -9,11 +9,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs import operands
-from tf_flowext._src.jobs.apply import Value, apply
-from tf_flowext._src.runtime import arguments
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core import operands
+from tf_flowext._src.jobs.core.apply import Value, apply
 from tf_flowext._src.sharding import rules
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 # For each name, its blobs or tensors.
 Slots = Mapping[str, Sequence[Value]]

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.runtime import arguments
 from tf_flowext._src.sharding.layouts import Dims
 
 Pads = list[tuple[checks.Size, checks.Size]]

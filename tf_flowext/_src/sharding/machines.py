@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import cuda_library, library
+from tf_flowext._src.native import cuda_library, library
 
 Task = tuple[str, int]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src import tf_seams
 from tf_flowext._src.sharding import layouts, notes
 from tf_flowext._src.sharding.layouts import Box, Dims, Layout, Level
 
@@ -45,7 +45,7 @@ class Placement:
         device = self.devices[rank]
         # A rank without a device runs wherever its caller does.
         placed = tf.device(device) if device else contextlib.nullcontext()
-        with placed, tf_internals.xla_scope(), notes.noting(notes.Rank(self.names[rank], device)):
+        with placed, tf_seams.xla_scope(), notes.noting(notes.Rank(self.names[rank], device)):
             yield
 
     def only(self, rank: int) -> "Placement":

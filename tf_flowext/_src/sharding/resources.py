@@ -7,7 +7,7 @@ import os
 import re
 from typing import Any
 
-from tf_flowext._src.runtime import arguments, devices, notices
+from tf_flowext._src.base import arguments, devices, notices
 from tf_flowext._src.sharding import cluster, connection
 from tf_flowext._src.sharding.placement import Placement
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import devices, tf_internals
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import devices
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import on_each
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 _SUPPORTED = (
     tf.distribute.OneDeviceStrategy,
@@ -115,7 +116,7 @@ def _summed(strategy: Any, placement: Placement, terms: Sequence[tf.Tensor]) -> 
         )
         # On CPUs `reduce_to` always sums on one device. That passes over a chosen `CrossDeviceOps`,
         # but it beats the default collectives, whose keys collide once there are two strategies.
-        if tf_internals.has_default_reduction(strategy):
+        if tf_seams.has_default_reduction(strategy):
             total = strategy.extended.reduce_to("SUM", each, each)
         else:
             (total,) = strategy.extended.batch_reduce_to("SUM", [(each, each)])

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import devices
+from tf_flowext._src.base import devices
 from tf_flowext._src.sharding import notes as noted
 from tf_flowext._src.sharding.notes import Cause, Move, Note, Rank
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import notices
+from tf_flowext._src.base import notices
 from tf_flowext._src.sharding import layouts, notes, strategies
 from tf_flowext._src.sharding.layouts import BROADCAST, MIRRORED, PARTIAL_SUM, Box, Layout, Split
 from tf_flowext._src.sharding.placement import Placement

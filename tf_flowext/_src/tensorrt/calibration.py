@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.runtime import drafts
+from tf_flowext._src.base import drafts
 from tf_flowext._src.tensorrt.engines import Batches
 
 

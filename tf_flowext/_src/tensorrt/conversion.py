@@ -5,12 +5,14 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import notices, tf_internals, tf_trt
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import notices
 from tf_flowext._src.tensorrt import engines, graphs, interpreter, report
 from tf_flowext._src.tensorrt.freezing import Freezer
 from tf_flowext._src.tensorrt.report import Report
 from tf_flowext._src.tensorrt.settings import Settings, TensorRTError, Unavailable
 from tf_flowext._src.tensorrt.sources import Source
+from tf_flowext._src.tf_seams import tf_trt
 
 NO_ENGINE = "TF-TRT finds no engine in it"
 
@@ -43,7 +45,7 @@ class Conversion:
         unbuilt: str | None = None,
     ) -> None:
         self._source, self._settings, self._examples = source, settings, examples
-        self._plain = plain or tf_internals.flat_caller(source.function)
+        self._plain = plain or tf_seams.flat_caller(source.function)
         self._explain, self._unbuilt = explain, unbuilt
         self._report: Report | None = None
         self._partitioned: graphs.Graph | None = None

@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_trt, tf_trt_segmenter
 from tf_flowext._src.tensorrt import graphs
 from tf_flowext._src.tensorrt.settings import Settings
+from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter
 
 Batches = Sequence[Sequence[tf.Tensor]]
 

@@ -5,9 +5,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import graph_defs, tf_internals, tf_trt
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import graph_defs
 from tf_flowext._src.tensorrt import graphs
 from tf_flowext._src.tensorrt.settings import Unavailable
+from tf_flowext._src.tf_seams import tf_trt
 
 _READ = "ReadVariableOp"
 _WRITES = {
@@ -133,7 +135,7 @@ class Freezer:
                 return [tf.reduce_all(list(map(_same, self._weights, olds)))]
 
             function = tf.function(same, autograph=False).get_concrete_function(*self._snapshot)
-            self._compare = tf_internals.flat_caller(function)
+            self._compare = tf_seams.flat_caller(function)
         return not self._compare(self._snapshot)[0]
 
     def inputs(self, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:

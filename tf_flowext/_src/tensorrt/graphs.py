@@ -7,9 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import graph_defs, tf_internals, tf_trt
-from tf_flowext._src.runtime.tf_trt_segmenter import ENGINE, STRUCTURAL
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import graph_defs
 from tf_flowext._src.tensorrt.settings import Unavailable
+from tf_flowext._src.tf_seams import tf_trt
+from tf_flowext._src.tf_seams.tf_trt_segmenter import ENGINE, STRUCTURAL
 
 Run = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 
@@ -115,7 +117,7 @@ def runner(graph: Graph, clustered: bool = False) -> Run:
     """A function from the graph's inputs to its outputs."""
     specs = [tf.TensorSpec(spec.shape, spec.dtype) for spec in graph.specs]
     function = tf.compat.v1.wrap_function(lambda *tensors: _imported(graph, tensors), specs)
-    return (tf_internals.clustering_caller if clustered else tf_internals.flat_caller)(function)
+    return (tf_seams.clustering_caller if clustered else tf_seams.flat_caller)(function)
 
 
 def save(graph: Graph, inputs: Sequence[str], outputs: Sequence[str], path: str) -> None:

@@ -10,8 +10,6 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import absltest
 
-from tf_flowext._src.runtime import tf_trt
-from tf_flowext._src.runtime.tf_trt_segmenter import STRUCTURAL
 from tf_flowext._src.tensorrt import harness_params, interpreter
 from tf_flowext._src.tensorrt.conversion import Conversion
 from tf_flowext._src.tensorrt.harness_params import (
@@ -23,6 +21,8 @@ from tf_flowext._src.tensorrt.harness_params import (
 )
 from tf_flowext._src.tensorrt.report import Report
 from tf_flowext._src.tensorrt.settings import Settings
+from tf_flowext._src.tf_seams import tf_trt
+from tf_flowext._src.tf_seams.tf_trt_segmenter import STRUCTURAL
 
 Shapes = Sequence[Sequence[int]]
 Masks = Sequence[Sequence[bool]]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.runtime import graph_defs
+from tf_flowext._src.base import graph_defs
 from tf_flowext._src.tensorrt import sources
 
 FP32, FP16, INT8 = PRECISION_MODES = ["FP32", "FP16", "INT8"]

@@ -15,9 +15,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_trt, tf_trt_segmenter
 from tf_flowext._src.tensorrt.graphs import Graph
 from tf_flowext._src.tensorrt.settings import Settings, Unavailable
+from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter
 
 VARIABLE = "TF_FLOWEXT_TRT_PYTHON"
 _TIMEOUT = "TF_FLOWEXT_TRT_TIMEOUT"

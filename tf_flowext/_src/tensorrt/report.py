@@ -9,12 +9,12 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_flowext._src.runtime import graph_defs
-from tf_flowext._src.runtime.tables import table
-from tf_flowext._src.runtime.tf_trt_segmenter import ENGINE, STRUCTURAL
+from tf_flowext._src.base import graph_defs
+from tf_flowext._src.base.tables import table
 from tf_flowext._src.tensorrt import drawing
 from tf_flowext._src.tensorrt.interpreter import Segmented
 from tf_flowext._src.tensorrt.settings import Settings
+from tf_flowext._src.tf_seams.tf_trt_segmenter import ENGINE, STRUCTURAL
 
 _MEANINGS = {
     "engines": "TensorRT runs the engines",

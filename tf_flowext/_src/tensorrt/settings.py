@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
 
 PRECISIONS = ("FP32", "FP16", "INT8")
 

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.kernels import dispatch
-from tf_flowext._src.runtime import arguments, model_versions, signatures
+from tf_flowext._src.base import arguments, model_versions, signatures
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.tensorrt.settings import Settings
 
 

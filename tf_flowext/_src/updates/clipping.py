@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
 
 
 class Totals(NamedTuple):

@@ -4,7 +4,7 @@ import dataclasses
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
 from tf_flowext._src.updates.rules import f32
 
 

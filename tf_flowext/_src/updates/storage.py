@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime import tf_internals
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src import tf_seams
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 
 class Gradient(NamedTuple):
@@ -63,5 +63,5 @@ def share_reads(variable: tf.Variable) -> None:
 
     Without that mode, a row-wise write still copies if, and only if, a reader holds the buffer.
     """
-    if not tf_internals.compiling_with_xla():
+    if not tf_seams.compiling_with_xla():
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)

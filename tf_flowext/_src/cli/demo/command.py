@@ -13,7 +13,7 @@ from tf_flowext._src.cli.demo import digits, figure, folders, network
 from tf_flowext._src.cli.demo.history import History
 from tf_flowext._src.cli.demo.task import Task
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.runtime import library
+from tf_flowext._src.native import library
 
 
 def run(options: argparse.Namespace) -> None:

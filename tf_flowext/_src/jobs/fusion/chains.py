@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tf_flowext._src.jobs.blob import Blob
-from tf_flowext._src.jobs.calls import Call
-from tf_flowext._src.runtime import arguments
+from tf_flowext._src.base import arguments
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.calls import Call
 from tf_flowext._src.sharding.sharded import Sharded
 
 _LOSS = "sparse_softmax_cross_entropy_with_logits"

@@ -10,10 +10,12 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.head import margin_softmax
+from tf_flowext._src.head.scores import class_scores, short_centers
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.variables import Use, VariableBlob
 from tf_flowext._src.jobs.fusion.chains import Chain
-from tf_flowext._src.jobs.variables import Use, VariableBlob
-from tf_flowext._src.kernels import checks, class_scores, margin_softmax, short_centers
+from tf_flowext._src.kernels import checks
 from tf_flowext._src.kernels.margins import Margins
 from tf_flowext._src.sharding import execute, layouts, rules, sharded, transfer
 from tf_flowext._src.sharding.placement import Placement

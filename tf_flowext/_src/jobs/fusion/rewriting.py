@@ -11,17 +11,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.jobs import blob, scopes, session
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src import tf_seams
+from tf_flowext._src.head.scores import class_scores
+from tf_flowext._src.jobs.core import blob, scopes, session
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.trace import Trace
+from tf_flowext._src.jobs.core.variables import VariableBlob
 from tf_flowext._src.jobs.fusion import chains
 from tf_flowext._src.jobs.fusion.chains import Chain, Declined
 from tf_flowext._src.jobs.fusion.head import Head
 from tf_flowext._src.jobs.fusion.uses import Uses
-from tf_flowext._src.jobs.trace import Trace
-from tf_flowext._src.jobs.update import Update
-from tf_flowext._src.jobs.variables import VariableBlob
-from tf_flowext._src.kernels import class_scores, dispatch
-from tf_flowext._src.runtime import tf_internals
+from tf_flowext._src.jobs.train.update import Update
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.sharding import layouts, notes, transfer
 
 _CAUSE = "the fused head"
@@ -93,7 +94,7 @@ def _fused(trace: Trace, returned: Sequence[Blob], chain: Chain) -> Fusion:
         losses = head.losses()
 
     for old, new in zip(chain.loss.results[0].shards, losses.shards, strict=True):
-        tf_internals.replace_input(old.op, 0, new)
+        tf_seams.replace_input(old.op, 0, new)
     _measure_by(head.embeddings, uses.measurements)
     if head.use and head.has_whole_gradients and not uses.has(head.centers.value):
         head.use.sole_head = "sample" if chain.sample else "all"
@@ -165,4 +166,4 @@ def _measure_by(embeddings: Blob, measurements: Collection[tf.Operation]) -> Non
     for op in measurements:
         (old,) = op.outputs
         batch = tf.shape(transfer.whole(embeddings.value), out_type=old.dtype)[0]
-        tf_internals.redirect(old, tf.stack([batch, op.inputs[0].shape[1]]))
+        tf_seams.redirect(old, tf.stack([batch, op.inputs[0].shape[1]]))

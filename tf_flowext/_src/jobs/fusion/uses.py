@@ -4,9 +4,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.blob import Blob
+from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.trace import Trace
 from tf_flowext._src.jobs.fusion.chains import Chain, Declined
-from tf_flowext._src.jobs.trace import Trace
 from tf_flowext._src.sharding.sharded import Sharded
 
 

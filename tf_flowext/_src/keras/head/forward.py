@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_flowext._src.head import margin_variants
+from tf_flowext._src.head.margin_softmax import Examples
+from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.keras.head.replicas import OP
 from tf_flowext._src.keras.head.state import Shard, State
-from tf_flowext._src.kernels import checks, class_scores, dispatch, margin_variants, philox
-from tf_flowext._src.kernels.margin_softmax import Examples
+from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.kernels.partial_fc_sample import sample_classes
+from tf_flowext._src.native import dispatch
 
 # At this scale a log-sum-exp is the largest logit, to within float32's rounding of a cosine.
 _SHARP_SCALE = 2.0**24

@@ -8,6 +8,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments
+from tf_flowext._src.head import margin_variants
+from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head import saving
 from tf_flowext._src.keras.head.forward import Forward
@@ -15,8 +19,8 @@ from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.replicas import OP
 from tf_flowext._src.keras.head.state import State
 from tf_flowext._src.keras.head.update import Update
-from tf_flowext._src.kernels import checks, class_scores, dispatch, margin_variants, philox
-from tf_flowext._src.runtime import arguments, tf_internals
+from tf_flowext._src.kernels import checks, philox
+from tf_flowext._src.native import dispatch
 from tf_flowext._src.updates.storage import Gradient
 
 
@@ -94,7 +98,7 @@ class PartialFC(keras.layers.Layer):
         self._forward = Forward(state, margin, rate, factor, threshold)
         self._refusal = ""
         # The attribute's name is part of each key in a checkpoint.
-        self._stored = tf_internals.Checkpointed(
+        self._stored = tf_seams.Checkpointed(
             lambda: dict(saving.entries(state)), lambda stored: saving.restore(state, stored)
         )
 

@@ -5,13 +5,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head.layer import PartialFC
 from tf_flowext._src.keras.head.metrics import OP, Metrics
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.update import Update
-from tf_flowext._src.kernels import checks, class_scores, dispatch
-from tf_flowext._src.runtime import custom_gradients
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch
+from tf_flowext._src.tf_seams import custom_gradients
 from tf_flowext._src.updates.storage import Gradient
 
 _LEGACY = (".h5", ".hdf5")

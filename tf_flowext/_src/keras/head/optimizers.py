@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.keras import optimizers
 from tf_flowext._src.keras.head.replicas import OP
 from tf_flowext._src.keras.optimizer_base import RuleOptimizer, Treatment
-from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.updates import rules, variants
 from tf_flowext._src.updates.regularizers import Regularizer
 
@@ -83,7 +83,7 @@ class Settings:
 
     def rate(self, step: Any, centers: tf.Variable) -> tf.Tensor:
         """The centers' float64 learning rate, with a schedule taken at `step`."""
-        schedule = tf_internals.keras_schedule(self.inner)
+        schedule = tf_seams.keras_schedule(self.inner)
         is_schedule = isinstance(schedule, keras.optimizers.schedules.LearningRateSchedule)
         given = schedule(step) if is_schedule else tf.convert_to_tensor(self.inner.learning_rate)
         multiplier = self.treatment(centers).multiplier
@@ -91,7 +91,7 @@ class Settings:
 
     def treatment(self, centers: tf.Variable) -> Treatment:
         """What the optimizer's patterns and exclusions say of the centers."""
-        decays = tf_internals.keras_decays(self.inner, centers)
+        decays = tf_seams.keras_decays(self.inner, centers)
         if isinstance(self.inner, RuleOptimizer):
             return self.inner._treatment(PATH, decays)
         return Treatment(1.0, decays, Regularizer())

@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.runtime.custom_gradients import custom_gradient
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 OP = "PartialFC"
 _SUPPORTED = (

@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.keras.head.replicas import OP
 from tf_flowext._src.keras.head.state import State
-from tf_flowext._src.runtime import tf_internals
 
 VERSION = 1
 _SLOTS = 3
@@ -77,7 +77,7 @@ def restore(state: State, stored: Any) -> None:
     for shard in state.shards.values():
         # A traced step may use slots that the file lacks, so those stay, as new.
         unsaved = {name: slot for name, slot in shard.slots.items() if name not in names}
-        with tf_internals.eagerly_on(shard.centers.device):
+        with tf_seams.eagerly_on(shard.centers.device):
             for slot in unsaved.values():
                 slot.assign(tf.zeros(slot.shape, slot.dtype))
             shard.key.assign(counters[0])

@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.jobs import store
+from tf_flowext._src import tf_seams
+from tf_flowext._src.head import margin_variants
 from tf_flowext._src.keras.head.replicas import OP, Replicas
-from tf_flowext._src.kernels import margin_variants, philox
+from tf_flowext._src.kernels import philox
 from tf_flowext._src.kernels.zeros import zeros
-from tf_flowext._src.runtime import tf_internals
 from tf_flowext._src.sharding import layouts
+from tf_flowext._src.storage import store
 
 _FIRST_DEVIATION = 0.01
 
@@ -83,15 +84,15 @@ class State:
             return _FIRST_DEVIATION * stream.normal(start, count, self.dtype)
 
         def small(value: Any, dtype: tf.DType = tf.int64) -> tf.Variable:
-            return tf_internals.plain_variable(tf.identity(tf.constant(value, dtype)))
+            return tf_seams.plain_variable(tf.identity(tf.constant(value, dtype)))
 
         for replica, device in self.replicas.devices.items():
             if replica in self.shards:
                 continue
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
-            with tf_internals.eagerly_on(device):
+            with tf_seams.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                centers = tf_internals.KerasWeight(zeros(sizes, self.dtype, device), name="centers")
+                centers = tf_seams.KerasWeight(zeros(sizes, self.dtype, device), name="centers")
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
                 statistics = small(margin_variants.FIRST_NORM_STATISTICS, self.dtype)
                 counters = (small(self._key), small(0), small(0))
@@ -103,9 +104,9 @@ class State:
             shard.slots = {name: shard.slots[name] for name in names if name in shard.slots}
             for name in names:
                 if name not in shard.slots:
-                    with tf_internals.eagerly_on(shard.centers.device):
+                    with tf_seams.eagerly_on(shard.centers.device):
                         first = zeros(list(shard.centers.shape), self.dtype, shard.centers.device)
-                        shard.slots[name] = tf_internals.plain_variable(first, name=name)
+                        shard.slots[name] = tf_seams.plain_variable(first, name=name)
                         shard.updates.assign(0)
 
     def table(self, slot: str | None = None) -> "Table":
@@ -150,7 +151,7 @@ class Table:
         if value.shape != tuple(self.shape):
             raise ValueError(f"{OP}: the centers have shape {tuple(self.shape)}, got {value.shape}")
         for span, part in zip(self._spans, self._parts, strict=True):
-            with tf_internals.eagerly_on(part.device):
+            with tf_seams.eagerly_on(part.device):
                 part.assign(value[span.start : span.stop])
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.jobs.update import square_sum
+from tf_flowext._src.head.scores import class_scores
+from tf_flowext._src.jobs.train.update import square_sum
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.state import State
-from tf_flowext._src.kernels import class_scores
 from tf_flowext._src.updates import rules, storage
 from tf_flowext._src.updates.storage import Gradient
 

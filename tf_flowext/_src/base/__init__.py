@@ -1,0 +1,1 @@
+"""What every other package uses: argument checks, notices, tables, progress and atomic files."""

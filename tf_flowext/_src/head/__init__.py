@@ -1,0 +1,1 @@
+"""The Partial FC head's engine, which knows neither Keras nor jobs."""

@@ -1,0 +1,126 @@
+"""`class_scores` on a GPU: TensorFlow's matrix products, with the CUDA kernels between them.
+
+It takes a chunk of classes at a time, which bounds its memory. The first chunk, which is all that
+a usual sample needs, keeps its logits for the backward pass. The others' are computed again.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from tf_flowext._src.native import dispatch
+
+CHUNK_CLASSES = 1 << 17
+
+
+class _Chunks:
+    """A chunk is named by its first place in `rows`. Those are int32, which stay on the host."""
+
+    def __init__(self, centers: tf.Tensor, rows: tf.Tensor | None, labels: tf.Tensor) -> None:
+        known = (centers if rows is None else rows).shape[0]
+        self.is_single = known is not None and known <= CHUNK_CLASSES
+        if rows is None and known is not None:
+            rows = tf.range(known, dtype=tf.int64)
+        elif rows is None:
+            # An int64 size would be sliced on the device, and the host would wait to read it back.
+            rows = tf.cast(tf.range(tf.shape(centers)[0]), tf.int64)
+        self._centers, self._rows, self._labels = centers, tf.convert_to_tensor(rows), labels
+
+    def count(self) -> tf.Tensor:
+        return tf.maximum(-(-tf.size(self._rows) // CHUNK_CLASSES), 1)
+
+    def rows(self, start: Any) -> tf.Tensor:
+        return self._rows if self.is_single else self._rows[start : start + CHUNK_CLASSES]
+
+    def labels(self, start: Any) -> tf.Tensor:
+        """The kernels take one that lies outside the chunk as no label."""
+        return self._labels if self.is_single else self._labels - tf.cast(start, tf.int64)
+
+    def units(self, start: Any) -> tf.Tensor:
+        return dispatch.cuda_op("unit_centers", self._centers, self.rows(start))
+
+    def fold_later(self, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
+        """Passes `state` through `step(start, state)` for each chunk after the first."""
+        size = tf.size(self._rows)
+        return tf.while_loop(
+            lambda start, _: start < size,
+            lambda start, state: (start + CHUNK_CLASSES, step(start, state)),
+            (tf.constant(CHUNK_CLASSES), state),
+            parallel_iterations=1,
+        )[1]
+
+
+def forward(
+    embeddings: tf.Tensor,
+    centers: tf.Tensor,
+    labels: tf.Tensor,
+    *,
+    rows: tf.Tensor | None,
+    keeps_logits: bool,
+) -> Any:
+    """`(others, target, logits)`. The last is empty unless it is kept."""
+    chunks = _Chunks(centers, rows, labels)
+
+    def scores(start: Any) -> Any:
+        logits = tf.matmul(embeddings, chunks.units(start), transpose_b=True)
+        return *dispatch.cuda_op("class_scores", logits, chunks.labels(start)), logits
+
+    def step(start: tf.Tensor, earlier: Any) -> Any:
+        others, target, _ = scores(start)
+        merged = tf.reduce_logsumexp(tf.stack([earlier[0], others]), 0), earlier[1] + target
+        return tuple(tf.ensure_shape(x, earlier[0].shape) for x in merged)
+
+    others, target, logits = scores(0)
+    if not chunks.is_single:
+        others, target = chunks.fold_later(step, (others, target))
+    return others, target, logits if keeps_logits else tf.zeros([0])
+
+
+def backward(
+    embeddings: tf.Tensor,
+    centers: tf.Tensor,
+    labels: tf.Tensor,
+    others: tf.Tensor,
+    logits: tf.Tensor,
+    d_others: tf.Tensor,
+    d_target: tf.Tensor,
+    *,
+    rows: tf.Tensor | None,
+    keeps_logits: bool,
+    for_centers: bool,
+) -> Any:
+    """`(d_embeddings, d_centers)`. The second has no rows unless it is asked for."""
+    chunks = _Chunks(centers, rows, labels)
+    no_rows = tf.zeros([0, tf.shape(centers)[1]], centers.dtype)
+
+    def gradients(start: Any, logits: tf.Tensor | None) -> Any:
+        units = chunks.units(start)
+        if logits is None:
+            logits = tf.matmul(embeddings, units, transpose_b=True)
+        d_logits = dispatch.cuda_op(
+            "class_scores_grad", logits, chunks.labels(start), others, d_others, d_target
+        )
+        d_embeddings = tf.matmul(d_logits, units)
+        if not for_centers:
+            return d_embeddings, no_rows
+        d_units = tf.matmul(d_logits, embeddings, transpose_a=True)
+        return d_embeddings, dispatch.cuda_op(
+            "unit_centers_grad", centers, chunks.rows(start), d_units
+        )
+
+    def step(start: tf.Tensor, earlier: Any) -> Any:
+        total, pieces = earlier
+        share, piece = gradients(start, None)
+        return tf.ensure_shape(total + share, total.shape), pieces.write(
+            start // CHUNK_CLASSES, piece
+        )
+
+    d_embeddings, first = gradients(0, logits if keeps_logits else None)
+    if chunks.is_single:
+        return d_embeddings, first
+    pieces = tf.TensorArray(
+        centers.dtype, chunks.count(), infer_shape=False, element_shape=[None, centers.shape[1]]
+    )
+    d_embeddings, pieces = chunks.fold_later(step, (d_embeddings, pieces.write(0, first)))
+    return d_embeddings, pieces.concat() if for_centers else no_rows

@@ -1,0 +1,1 @@
+"""Blobs, variables and the trace that ops record into."""

@@ -1,0 +1,72 @@
+"""`flow.distribute`: the layouts that a program can ask for."""
+
+import dataclasses
+import re
+from typing import Any
+
+from tf_flowext._src.base import arguments
+from tf_flowext._src.sharding import layouts
+from tf_flowext._src.sharding.layouts import Broadcast, Dims, Layout, Level, Split
+from tf_flowext._src.sharding.placement import Placement
+
+# The `split_axis` of a blob that is not split.
+INVALID_SPLIT_AXIS = -22
+
+
+@dataclasses.dataclass(frozen=True)
+class Auto:
+    """No preference."""
+
+
+Distribute = Split | Broadcast | Auto
+
+
+def split(axis: int) -> Split:
+    """Each device holds a contiguous part of `axis`. The first devices get the longer parts."""
+    return Split(arguments.integer("distribute.split", "axis", axis))
+
+
+def broadcast() -> Broadcast:
+    """Each device holds the whole tensor."""
+    return layouts.BROADCAST
+
+
+def auto() -> Auto:
+    """Leaves the layout to the op."""
+    return Auto()
+
+
+def assert_is_valid_distribute(distribute: Any) -> None:
+    """Raises unless `distribute` comes from `split`, `broadcast` or `auto`."""
+    if not isinstance(distribute, Distribute):
+        raise TypeError(
+            f"expected flow.distribute.split(axis), broadcast() or auto(), got {distribute!r}"
+        )
+
+
+def level(op: str, wanted: Any, rank: int) -> Level | None:
+    """From a `flow.distribute` value, `"S(1)"`, `"B"` or `"P"`. None means no preference."""
+    if isinstance(wanted, str) and (found := re.fullmatch(r"S\((\d+)\)", wanted)):
+        wanted = Split(int(found[1]))
+    if isinstance(wanted, Split):
+        return Split(arguments.axis(op, "the split axis", wanted.axis, rank))
+    if wanted is None or isinstance(wanted, Auto):
+        return None
+    for option in (layouts.BROADCAST, layouts.PARTIAL_SUM):
+        if isinstance(wanted, str | Level) and str(wanted) == str(option):
+            return option
+    raise TypeError(f'{op}: a layout comes from flow.distribute or is like "S(0)", got {wanted!r}')
+
+
+def layout(op: str, wanted: Any, dims: Dims, placement: Placement) -> Layout:
+    """From one `level` for the whole placement, or a list with one for each of its levels."""
+    depth = len(placement.hierarchy)
+    each = list(wanted) if arguments.is_sequence(wanted) else [wanted] * depth
+    if len(each) != depth:
+        raise ValueError(
+            f"{op}: hierarchy {placement.hierarchy} needs {depth} layouts, got {list(map(str, each))}"
+        )
+    found = placement.simplified(tuple(level(op, x, len(dims)) or layouts.BROADCAST for x in each))
+    if reason := layouts.obstacle(dims, found, placement.hierarchy):
+        raise ValueError(f"{op}: cannot split as {layouts.describe(found)}: {reason}")
+    return found

@@ -1,0 +1,185 @@
+"""The jobs, variables and settings that `clear_default_session` drops."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import gc
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from absl import logging
+
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.sharding.resources import Resources
+from tf_flowext._src.storage import loading
+from tf_flowext._src.storage.store import Variable
+
+if TYPE_CHECKING:
+    from tf_flowext._src.jobs.run.job import Job
+
+_Module = TypeVar("_Module")
+_ELEMENTS_WORTH_COLLECTING = 1 << 22
+
+
+@dataclasses.dataclass(eq=False)
+class Session:
+    """One set of jobs and the variables that they share.
+
+    Attributes:
+        pending: The jobs that have yet to be traced, by name, in the order of their definition.
+        legacy_model_io: Whether `train.CheckPoint` may return variables to their first values.
+    """
+
+    resources: Resources = dataclasses.field(default_factory=Resources)
+    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
+    pending: dict[str, Job] = dataclasses.field(default_factory=dict)
+    modules: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
+    releases: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    legacy_model_io: bool = False
+    _lock: Any = dataclasses.field(default_factory=threading.RLock)
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[Any]:
+        """Held while a job is traced or run, so that each step is whole. It is reentrant.
+
+        A job's function holds it already, even when a cluster runs that in another thread. This is
+        the built-in lock itself: Ctrl-C could land inside a wrapper, and leave it held.
+        """
+        return contextlib.nullcontext() if tracing.current() else self._lock
+
+    def start(self, caller: Job | None = None) -> None:
+        """Traces the pending jobs. Only the `caller`'s error is raised: each other's is at its call."""
+        with self.lock:
+            while self.pending and not _is_eager:
+                # After Ctrl-C the job is still pending, or a checkpoint would miss its variables.
+                name, job = next(iter(self.pending.items()))
+                try:
+                    _ = job._built or job._build()
+                except Exception as error:
+                    self._settle(name, job)
+                    if job is caller:
+                        raise
+                    logging.warning("tf_flowext: job %r cannot be built: %s", name, error)
+                self._settle(name, job)
+
+    def _settle(self, name: str, job: Job) -> None:
+        if self.pending.get(name) is job:
+            del self.pending[name]
+
+
+_default = Session()
+_is_eager = False
+
+
+def default() -> Session:
+    """The session that new jobs join."""
+    return _default
+
+
+def clear_default_session() -> None:
+    """Waits for running jobs, then drops all jobs, variables and `flow.config` device counts."""
+    global _default
+    _outside_jobs("clear_default_session")
+    old = _default
+    with old.lock:
+        _default = Session()
+        elements = sum(math.prod(each.shape) for each in old.variables.values())
+        for release in old.releases:
+            release()
+        for kept in (old.variables, old.pending, old.modules, old.releases):
+            kept.clear()
+    # Graphs are cycles, which hold their variables until Python's next full collection. That may be
+    # many sessions away, but it takes too long to ask for after a small one.
+    if elements >= _ELEMENTS_WORTH_COLLECTING:
+        gc.collect()
+
+
+def sync_default_session() -> None:
+    """Waits for a job that another thread is running. A thread's own calls are already done."""
+    with _default.lock:
+        pass
+
+
+def enable_eager_execution(val: bool = True) -> None:
+    """Runs a job's Python function at every call, op by op, so that blobs have `numpy()`.
+
+    This is for debugging: it is slower. It lasts beyond `clear_default_session`.
+    """
+    global _is_eager
+    _outside_jobs("enable_eager_execution")
+    _is_eager = bool(val)
+
+
+def eager_execution_enabled() -> bool:
+    """Whether `enable_eager_execution` is on."""
+    return _is_eager
+
+
+def find_or_create_module(
+    module_name: str, create: Callable[[], _Module], reuse: bool = False
+) -> _Module:
+    """The object that this job keeps under `module_name`, from `create()` the first time.
+
+    Without `reuse`, asking twice in one run of the job's function is an error.
+    """
+    trace = tracing.require("find_or_create_module")
+    if trace.count(f"module {module_name}") and not reuse:
+        raise ValueError(
+            f"find_or_create_module: job {trace.job!r} has already asked for {module_name!r}; "
+            "use another name, or reuse=True"
+        )
+    key = (trace.job, module_name)
+    if key not in trace.session.modules:
+        trace.session.modules[key] = create()
+    return trace.session.modules[key]
+
+
+def get_all_variables() -> dict[str, Variable]:
+    """Every job's variables by name, with optimizer state and counters.
+
+    Each has `shape`, `dtype` and `numpy()`, and `tf.train.Checkpoint` can track it.
+    """
+    with paused("get_all_variables") as variables:
+        return variables
+
+
+def load_variables(value_dict: Mapping[str, Any], ignore_mismatch: bool = True) -> None:
+    """Sets variables. It checks every value, checksums included, before it assigns any.
+
+    Args:
+        value_dict: Values by full name: from `checkpoint.get`, or arrays, or anything with
+            `numpy()`. Each must have its variable's shape and dtype. A variable that a checkpoint
+            lacks keeps its value, with a warning.
+        ignore_mismatch: Whether a name that no job has is only a warning, rather than an error.
+    """
+    op = "load_variables"
+    with paused(
+        op, needs_variables=bool(isinstance(value_dict, Mapping) and value_dict)
+    ) as variables:
+        values = loading.matched(op, variables, value_dict, ignore_mismatch)
+        loading.assign(op, values)
+        if any(getattr(value, "is_in_checkpoint", False) for value in value_dict.values()):
+            loading.warn_of_missing(op, variables, value_dict, "keep their values")
+
+
+@contextlib.contextmanager
+def paused(op: str, needs_variables: bool = False) -> Iterator[dict[str, Variable]]:
+    """Gives the variables that a checkpoint holds. No other thread runs a job during the block."""
+    _outside_jobs(op)
+    current = _default
+    with current.lock:
+        current.start()
+        if needs_variables and current.pending and not current.variables:
+            raise RuntimeError(
+                f"{op}: there are no variables yet, because an eager job makes them in its first "
+                f"call; call {next(iter(current.pending))!r} once first"
+            )
+        yield {name: each for name, each in current.variables.items() if each.is_saved}
+
+
+def _outside_jobs(op: str) -> None:
+    if trace := tracing.current():
+        raise RuntimeError(f"{op}: call this outside jobs, not in {trace.job!r}")

@@ -1,0 +1,69 @@
+"""Watchers: Python functions that see a blob, or its gradient, at each call."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tf_flowext._src.jobs.core import trace as tracing
+from tf_flowext._src.jobs.core.blob import Blob, as_blob
+from tf_flowext._src.jobs.io import results
+
+
+class Watcher(NamedTuple):
+    """`notify` takes the value of `blob`, or of its gradient."""
+
+    blob: Blob
+    notify: Callable[[np.ndarray], Any]
+
+
+def watch(blob_watched: Any, handler_or_prompt: Callable[[Any], Any] | str | None = None) -> None:
+    """At each call, passes the blob's value to a handler, before the call returns.
+
+    Args:
+        blob_watched: A variable shows its value from before the step's update.
+        handler_or_prompt: A function of one parameter, which gets a `LocalBlob` unless it is
+            annotated with `flow.typing.Numpy` or `ListNumpy`. Anything else is printed before the
+            value.
+    """
+    tracing.require("watch").watchers.append(_watcher("watch", blob_watched, handler_or_prompt))
+
+
+def watch_diff(
+    blob_watched: Any, handler_or_prompt: Callable[[Any], Any] | str | None = None
+) -> None:
+    """As `watch`, for the gradient of the losses' sum, times the loss scale, by the blob.
+
+    That is before averaging, regularizers and clipping. A blob that is not between a trainable
+    variable and a loss has no gradient, and gets a warning instead.
+    """
+    watcher = _watcher("watch_diff", blob_watched, handler_or_prompt)
+    tracing.require("watch_diff").diff_watchers.append(watcher)
+
+
+def _watcher(op: str, value: Any, handler: Any) -> Watcher:
+    tracing.require_unconditional(op)
+    blob = as_blob(op, "blob_watched", value)
+    _ = blob.value  # Raises for a leaked blob.
+    if not callable(handler):
+        prompt: Sequence[Any] = () if handler is None else (handler,)
+        return Watcher(blob, lambda array: print(*prompt, array, sep="\n"))
+    convert = results.builder(op, _annotation(op, handler), blob, [])
+    return Watcher(blob, lambda array: handler(convert([array])))
+
+
+def _annotation(op: str, handler: Callable[..., Any]) -> Any:
+    try:
+        signature = inspect.signature(handler)
+    except ValueError:  # Some built-in functions do not say.
+        return results.UNANNOTATED
+    try:
+        (name,) = signature.bind(None).arguments
+    except TypeError:
+        raise TypeError(f"{op}: the handler must take one argument, not {signature}") from None
+    written = signature.parameters[name].annotation
+    # By name, because a postponed annotation may use names that only its definition could see.
+    name = written if isinstance(written, str) else getattr(written, "__name__", "")
+    kinds = {"ndarray": results.Numpy, "Numpy": results.Numpy, "ListNumpy": results.ListNumpy}
+    return kinds.get(name.rpartition(".")[2], results.UNANNOTATED)

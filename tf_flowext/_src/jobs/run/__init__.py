@@ -1,0 +1,1 @@
+"""Building a job's step, accelerating it and calling it."""

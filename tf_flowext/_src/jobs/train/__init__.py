@@ -1,0 +1,1 @@
+"""A job's backward pass, optimizers and updates."""

@@ -1,0 +1,1 @@
+"""Loading the native libraries, and choosing between their kernels and stock ops."""

@@ -1,0 +1,227 @@
+"""Chooses between a native op and its composite of stock TensorFlow ops."""
+
+import contextlib
+import contextvars
+import enum
+import os
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments, devices, notices
+from tf_flowext._src.native import cuda_library, library
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
+
+TensorFunction = Callable[..., Any]
+_Function = TypeVar("_Function", bound=TensorFunction)
+
+_OPTIONS = ("auto", "native", "tensorflow")
+_CUDA_FLOATS = (tf.float32, tf.float16, tf.bfloat16)
+# The ops that have CUDA kernels, and for which dtypes of their operand.
+_CUDA_DTYPES = {
+    "causal_softmax": _CUDA_FLOATS,
+    "combined_margin_loss": _CUDA_FLOATS,
+    "fused_scale_tril": _CUDA_FLOATS,
+    "margin_softmax_loss": _CUDA_FLOATS,
+    "partial_fc_sample": (tf.int64,),
+}
+_setting: contextvars.ContextVar[str | None] = contextvars.ContextVar("setting", default=None)
+_final_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("final_graph", default=None)
+
+
+@contextlib.contextmanager
+def implementation(name: str) -> Iterator[None]:
+    """Chooses how ops that are called or traced inside the `with` block compute.
+
+    Outside any such block, the environment variable `TF_FLOWEXT_IMPLEMENTATION` chooses. A
+    `tf.function` or a job keeps the choice that it was traced with.
+
+    Args:
+        name: `"auto"` runs a native kernel wherever one can run. `"native"` raises where none
+            can. `"tensorflow"` uses only stock TensorFlow ops.
+    """
+    token = _setting.set(arguments.choice("implementation", "name", name, _OPTIONS))
+    try:
+        yield
+    finally:
+        _setting.reset(token)
+
+
+def setting() -> str:
+    """The implementation asked for."""
+    variable = "TF_FLOWEXT_IMPLEMENTATION"
+    return _setting.get() or arguments.choice(
+        variable, "the value", os.environ.get(variable) or "auto", _OPTIONS
+    )
+
+
+@contextlib.contextmanager
+def final_graph() -> Iterator[None]:
+    """Promises that the current graph will run as traced, never compiled by a later caller."""
+    token = _final_graph.set(tf.compat.v1.get_default_graph())
+    try:
+        yield
+    finally:
+        _final_graph.reset(token)
+
+
+class Route(enum.Enum):
+    """How an op computes. Its gradient takes the same route."""
+
+    NATIVE = "native"
+    COMPOSITE = "tensorflow"
+    # The graph holds the composite, and TensorFlow swaps in the native op if it lands on a CPU.
+    EITHER = "either"
+    CUDA = "cuda"
+    # As EITHER, and it swaps in the CUDA kernels on a GPU.
+    ANY = "any"
+
+    def run(
+        self,
+        native: TensorFunction,
+        composite: TensorFunction,
+        *inputs: tf.Tensor,
+        cuda: TensorFunction | None = None,
+    ) -> Any:
+        """Calls one of some functions with the same signature. The result has no gradient."""
+        if tf_seams.have_tangents(inputs):
+            raise NotImplementedError(
+                "tf_flowext's kernels have no forward-mode derivative, but a ForwardAccumulator "
+                "follows an input of one. Use tf.GradientTape, which nests to any order"
+            )
+        inputs = tuple(tf.stop_gradient(tensor) for tensor in inputs)
+        on_gpu = cuda if cuda and self in (Route.CUDA, Route.ANY) else composite
+        if self in (Route.EITHER, Route.ANY):
+            twins = {"CPU": native} if library.load() else {}
+            if self is Route.ANY:
+                twins[cuda_library.DEVICE] = on_gpu
+            outputs = _run_with_twins(twins, composite, inputs)
+        else:
+            outputs = (native if self is Route.NATIVE else on_gpu)(*inputs)
+        return tf.nest.map_structure(tf.stop_gradient, outputs)
+
+
+def choose(op: str, operand: tf.Tensor | None = None) -> Route:
+    """The route for `op` here and now. Eagerly, it runs where `operand` is."""
+    wanted = setting()
+    if wanted == "tensorflow":
+        return Route.COMPOSITE
+    eager = tf.executing_eagerly()
+    kind = devices.kind_of(operand.device if eager and operand is not None else _graph_device())
+    dtype = None if operand is None else operand.dtype
+    is_final = kind is not None and _final_graph.get() is tf.compat.v1.get_default_graph()
+    settled = eager or is_final or wanted == "native"
+    obstacle: str | None
+    if tf_seams.compiling_with_xla():
+        obstacle = "XLA cannot compile it"
+    elif tf_seams.saving():
+        obstacle = "a SavedModel must hold stock ops only"
+    elif kind == cuda_library.DEVICE:
+        if not (obstacle := _cuda_obstacle(op, dtype)):
+            return Route.CUDA if settled else Route.ANY
+    elif kind not in (None, "CPU"):
+        obstacle = f"it has no {kind} kernel"
+    elif failure := library.failure():
+        obstacle = f"the native library is missing, because {failure}"
+        if wanted == "auto":
+            notices.warn_once(f"using slower stock TensorFlow ops: {obstacle}")
+    elif settled:
+        return Route.NATIVE
+    else:
+        return Route.EITHER if kind or _cuda_obstacle(op, dtype) else Route.ANY
+    if wanted == "native":
+        raise RuntimeError(f'{op}: the "native" implementation was asked for, but {obstacle}')
+    return Route.COMPOSITE
+
+
+def prefer(op: str, operand: tf.Tensor) -> Route:
+    """As `choose`, for a layer that merely gains from a kernel: `"native"` does not insist on it."""
+    with implementation("tensorflow" if setting() == "tensorflow" else "auto"):
+        route = choose(op, operand)
+    # In a graph, tangents ignore a custom gradient, and `Route.run` would stop them.
+    loses_tangents = route is Route.EITHER and tf_seams.differentiating_forward()
+    return Route.COMPOSITE if loses_tangents else route
+
+
+def has_cuda_kernel(op: str, dtype: tf.DType) -> bool:
+    """Whether `op`, outside XLA, would run its CUDA kernel on this machine's GPUs."""
+    return setting() != "tensorflow" and not _cuda_obstacle(op, dtype)
+
+
+def _cuda_obstacle(op: str, dtype: tf.DType | None) -> str | None:
+    if op not in _CUDA_DTYPES or dtype is None:
+        return "it has no GPU kernel"
+    if dtype not in _CUDA_DTYPES[op]:
+        return f"it has no GPU kernel for {dtype.name}"
+    if not tf.config.get_visible_devices(cuda_library.DEVICE):
+        return "this machine has no GPU"
+    if failure := cuda_library.failure():
+        if cuda_library.is_expected():
+            notices.warn_once(f"using stock TensorFlow ops on GPUs: {failure}")
+        return f"it has no GPU kernel, because {failure}"
+    return None
+
+
+def cuda_op(name: str, *inputs: Any, **attributes: Any) -> Any:
+    """Calls the raw op `flowext_cuda_<name>`."""
+    return getattr(cuda_library.require().ops, f"flowext_cuda_{name}")(*inputs, **attributes)
+
+
+def native_op(name: str, *inputs: Any, **attributes: Any) -> Any:
+    """Calls the raw op `flowext_<name>`."""
+    op = getattr(library.require().ops, f"flowext_{name}")
+    # In a cluster, 0 leaves the number to the machine that runs the op.
+    is_clustered = devices.identity(_graph_device()).job != "localhost"
+    return op(*inputs, **attributes, threads=0 if is_clustered else devices.thread_count())
+
+
+def differentiate_as(plain: TensorFunction, fast: TensorFunction, *inputs: tf.Tensor) -> Any:
+    """`fast(*inputs)`, with the gradient of `plain`, which computes the same in stock ops.
+
+    This gives the backward kernels, and so the ops, their higher derivatives.
+    """
+
+    @custom_gradient
+    def differentiable(*inputs: tf.Tensor) -> Any:
+        def gradient(*upstream: tf.Tensor) -> Any:
+            with tf.GradientTape() as tape:
+                tape.watch(inputs)
+                outputs = tf.nest.flatten(plain(*inputs))
+            return tape.gradient(outputs, inputs, list(upstream), unconnected_gradients="zero")
+
+        return fast(*inputs), gradient
+
+    return differentiable(*inputs)
+
+
+def without_autograph(function: _Function) -> _Function:
+    """Keeps a caller's `tf.function` from rewriting `function`, which costs seconds for nothing."""
+    return tf.autograph.experimental.do_not_convert(function)
+
+
+def _graph_device() -> str:
+    return "" if tf.executing_eagerly() else tf.no_op().device
+
+
+def _run_with_twins(
+    twins: Mapping[str, TensorFunction], composite: TensorFunction, inputs: Sequence[tf.Tensor]
+) -> Any:
+    """`twins` holds what replaces the composite on each kind of device."""
+    # Grappler may swap any two functions with one interface name, so each call site has its own.
+    interface = f"flowext_{uuid.uuid4().hex}"
+
+    def traced(function: TensorFunction, device: str) -> Any:
+        def flowext_kernel(*tensors: tf.Tensor) -> Any:
+            return function(*tensors)
+
+        attributes = {"api_implements": interface, "api_preferred_device": device}
+        wrapped = tf.function(flowext_kernel, autograph=False, experimental_attributes=attributes)
+        return wrapped.get_concrete_function(*inputs)
+
+    for device, twin in twins.items():
+        traced(twin, device).add_to_graph()
+    # No device is of this kind, so nothing is swapped for the composite.
+    return traced(composite, "OTHER")(*inputs)

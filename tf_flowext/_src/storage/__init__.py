@@ -1,0 +1,1 @@
+"""Large variables: their chunks, initializers and stores."""
