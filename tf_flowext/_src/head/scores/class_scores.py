@@ -12,25 +12,52 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src.head.scores import composite, cuda
+from tf_flowext._src.kernels import normalize
 from tf_flowext._src.native import dispatch, library
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
+from tf_flowext._src.updates import storage
+from tf_flowext._src.updates.rules import Rule
 
 OP = composite.OP
 
 
 class Scores(NamedTuple):
-    """Two vectors with a value for each example. The same pair holds their gradients."""
+    """Vectors with a value for each example.
+
+    Attributes:
+        ranks: If thresholds were given, the int64 count of other classes whose logit is not below
+            the example's threshold. A NaN on either side counts.
+    """
 
     others: tf.Tensor
     target: tf.Tensor
+    ranks: tf.Tensor | None = None
+
+
+class ScoreGradients(NamedTuple):
+    """The loss's gradients by `Scores.others` and `Scores.target`."""
+
+    others: tf.Tensor
+    target: tf.Tensor
+
+
+class RowStep(NamedTuple):
+    """The scalars of one in-kernel update, which `updates/rules.py` defines."""
+
+    gradient_scale: Any
+    l1: Any
+    l2: Any
+    rate: Any
+    decay: Any
 
 
 def merge(shards: Sequence[Scores]) -> Scores:
     """The scores over all classes, from those over disjoint sets of them."""
     if len(shards) == 1:
         return shards[0]
-    others, targets = zip(*shards, strict=True)
-    return Scores(tf.reduce_logsumexp(tf.stack(others), 0), tf.add_n(targets))
+    others, targets, ranks = zip(*shards, strict=True)
+    total = None if ranks[0] is None else tf.add_n(ranks)
+    return Scores(tf.reduce_logsumexp(tf.stack(others), 0), tf.add_n(targets), total)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +78,9 @@ class ForwardPass:
         """Whether `update` is available."""
         return self.route is dispatch.Route.NATIVE and library.require().updates_in_place
 
-    def gradients(self, d_scores: Scores, *, for_centers: bool = True) -> tuple[tf.Tensor, Any]:
+    def gradients(
+        self, d_scores: ScoreGradients, *, for_centers: bool = True
+    ) -> tuple[tf.Tensor, Any]:
         """The gradients of the embeddings and of the centers, or None for the second."""
 
         def native(embeddings: tf.Tensor, centers: tf.Tensor, *rest: tf.Tensor) -> Any:
@@ -86,15 +115,22 @@ class ForwardPass:
         return d_embeddings, tf.IndexedSlices(d_centers, self.rows, whole)
 
     def update(
-        self, d_scores: Scores, variables: Sequence[tf.Variable], hyper: tf.Tensor
+        self, d_scores: ScoreGradients, variables: Sequence[tf.Variable], rule: Rule, step: RowStep
     ) -> tf.Tensor:
         """Updates each row while its gradient is in cache, and returns the embeddings' gradient.
 
         Args:
             d_scores: The gradients of the scores.
             variables: The centers, then the state of SGD (none), momentum (one) or Adam (two).
-            hyper: The vector that `Hyper` in `custom_ops/cpu/margin_softmax.h` describes.
+            rule: One that has `native_constants`.
         """
+        values = (*step, *(rule.native_constants or ()))
+        hyper = tf.stack(
+            [
+                tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), self.embeddings.dtype)
+                for x in values
+            ]
+        )
         handles = [variable.handle for variable in variables]
         inputs = (self.embeddings, _row_input(self.rows), self.labels, self.others, self.logits)
         d_embeddings = dispatch.native_op(
@@ -102,12 +138,14 @@ class ForwardPass:
             *(handles, *inputs, *d_scores, hyper),
             sampled=int(self.rows is not None),
         )
+        for variable in variables:
+            storage.share_reads(variable)
         d_embeddings.set_shape(self.embeddings.shape)
         return d_embeddings
 
 
 # Gives the gradients of the embeddings and of the centers, as `ForwardPass.gradients` does.
-Backward = Callable[[ForwardPass, Scores], tuple[tf.Tensor, Any]]
+Backward = Callable[[ForwardPass, ScoreGradients], tuple[tf.Tensor, Any]]
 
 
 def of_tensor(embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor) -> Scores:
@@ -121,7 +159,9 @@ def of_rows(
     rows: tf.Tensor | None,
     labels: tf.Tensor,
     backward: Backward,
-    ceiling: float | None = None,
+    *,
+    ceiling: Any = None,
+    thresholds: tf.Tensor | None = None,
 ) -> Scores:
     """Scores against some distinct `rows` of `centers`, or all. `labels` index those rows.
 
@@ -136,7 +176,17 @@ def of_rows(
     route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
     if rows is not None and route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
         centers, rows = tf.gather(centers, rows), None
-    return _scores(route, embeddings, centers, rows, labels, backward, ceiling)
+    scores = _scores(route, embeddings, centers, rows, labels, backward, ceiling)
+    if thresholds is None:
+        return scores
+    used = tf.stop_gradient(centers if rows is None else tf.gather(centers, rows))
+    units = normalize.normalize_rows(tf.reshape(used, [-1, used.shape[-1]]))
+    logits = tf.matmul(tf.stop_gradient(embeddings), units, transpose_b=True)
+    if used.shape.rank == 3:
+        logits = tf.reduce_max(tf.reshape(logits, [-1, tf.shape(used)[0], used.shape[1]]), 2)
+    is_other = tf.range(tf.shape(used, tf.int64)[0]) != labels[:, None]
+    above = is_other & ~(logits < thresholds[:, None])
+    return scores._replace(ranks=tf.reduce_sum(tf.cast(above, tf.int64), 1))
 
 
 def _row_input(rows: tf.Tensor | None) -> tf.Tensor:
@@ -172,6 +222,8 @@ def _scores(
         others.set_shape(embeddings.shape[:1])
         target.set_shape(embeddings.shape[:1])
         done = ForwardPass(route, embeddings, centers, rows, labels, others, logits, ceiling)
-        return (others, target), lambda *d: backward(done, Scores(*map(tf.convert_to_tensor, d)))
+        return (others, target), lambda *d: backward(
+            done, ScoreGradients(*map(tf.convert_to_tensor, d))
+        )
 
     return Scores(*differentiable(embeddings, centers))

@@ -53,7 +53,7 @@ class Use:
         return bool(self.sole_head) or (self.by_rows and self.requests == 1)
 
     def head_backward(
-        self, rank: int, done: class_scores.ForwardPass, d: class_scores.Scores
+        self, rank: int, done: class_scores.ForwardPass, d: class_scores.ScoreGradients
     ) -> tuple[tf.Tensor, Any]:
         """A head's backward pass on one shard of the variable, which updates it if it may."""
         if self.fused_update and done.can_update:

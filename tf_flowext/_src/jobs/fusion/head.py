@@ -89,12 +89,12 @@ class Head:
             centers = tf.reshape(centers, centers.shape)
         labels = checks.local_labels(tf.cast(tf.reshape(labels, [-1]), tf.int64), span)
 
-        def backward(done: class_scores.ForwardPass, d: class_scores.Scores) -> Any:
+        def backward(done: class_scores.ForwardPass, d: class_scores.ScoreGradients) -> Any:
             return use.head_backward(part.rank, done, d) if use else done.gradients(d)
 
         scaled, epsilon = embeddings * (chain.scale * chain.gain), float(chain.normalize["epsilon"])
         scores = short_centers.scores(scaled, centers, rows, labels, backward, epsilon)
-        return [each[None] for each in scores]
+        return [each[None] for each in scores[:2]]
 
     def _losses(self, others: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
         others, target = tf.reduce_logsumexp(others, 0), tf.reduce_sum(targets, 0)

@@ -119,19 +119,18 @@ class Update:
         self._each(finish, ranks)
 
     def fused(
-        self, factor: tf.Tensor, rank: int, done: class_scores.ForwardPass, d: class_scores.Scores
+        self,
+        factor: tf.Tensor,
+        rank: int,
+        done: class_scores.ForwardPass,
+        d: class_scores.ScoreGradients,
     ) -> tf.Tensor:
         """The head's backward pass on one shard, which scales its gradient by `factor`."""
         self.is_done = True
         regularizer, decay = self.blob.use.regularizer, self.optimizer.decay(self.variable.name)
-        values = (factor, regularizer.l1, regularizer.l2, self.rate, decay)
-        hyper = [*values, *(self.optimizer.rule.native_constants or ())]
+        step = class_scores.RowStep(factor, regularizer.l1, regularizer.l2, self.rate, decay)
         shards = [variable.shards[rank] for variable in (self.variable, *self.state().values())]
-        stacked = tf.stack([tf.convert_to_tensor(value, tf.float64) for value in hyper])
-        d_embeddings = done.update(d, shards, tf.cast(stacked, self.dtype))
-        for shard in shards:
-            storage.share_reads(shard)
-        return d_embeddings
+        return done.update(d, shards, self.optimizer.rule, step)
 
     def _weights(self) -> list[tf.Tensor]:
         def read(shard: tf.Variable, gradient: Gradient) -> tf.Tensor:

@@ -67,7 +67,7 @@ class Forward:
             if replicas.count == 1:
                 return scores
             own = slice(replicas.current(), replicas.current() + 1)
-            each = replicas.gathered(tf.stack(scores)[None], own)[:, :, place]
+            each = replicas.gathered(tf.stack(scores[:2])[None], own)[:, :, place]
             return class_scores.Scores(
                 tf.reduce_logsumexp(each[:, 0], 0), tf.reduce_sum(each[:, 1], 0)
             )
@@ -90,7 +90,7 @@ class Forward:
                 rows,
                 targets,
                 backward or _frozen,
-                None if threshold is None else threshold * self.scale,
+                ceiling=None if threshold is None else threshold * self.scale,
             )
         if training:
             shard.draws.assign_add(1)
@@ -139,5 +139,5 @@ class Forward:
         return sample_classes(labels, classes, count, stream)
 
 
-def _frozen(done: class_scores.ForwardPass, d: class_scores.Scores) -> Any:
+def _frozen(done: class_scores.ForwardPass, d: class_scores.ScoreGradients) -> Any:
     return done.gradients(d, for_centers=False)

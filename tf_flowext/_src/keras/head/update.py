@@ -23,7 +23,7 @@ class Update:
         self._dtype, self._steps_optimizer = state.dtype, steps_optimizer
         self._step = settings.inner.iterations if steps_optimizer else self._shard.updates
 
-    def backward(self, done: class_scores.ForwardPass, d: class_scores.Scores) -> Any:
+    def backward(self, done: class_scores.ForwardPass, d: class_scores.ScoreGradients) -> Any:
         """The head's backward pass. Unless the whole gradient is needed first, it updates the rows."""
         settings, shard = self._settings, self._shard
         constants = settings.rule.native_constants
@@ -37,12 +37,9 @@ class Update:
         rate, step_size = self._rates()
         # The kernel multiplies the decay by the step size, but Keras by the learning rate.
         decay = settings.decay(shard.centers) * tf.math.divide_no_nan(rate, step_size)
-        values = (1 / settings.gradient_scale(tf.float64), 0, 0, step_size, decay, *constants)
-        hyper = tf.stack([tf.convert_to_tensor(value, tf.float64) for value in values])
+        step = class_scores.RowStep(1 / settings.gradient_scale(tf.float64), 0, 0, step_size, decay)
         variables = [shard.centers, *(shard.slots[name] for name in settings.rule.slots)]
-        d_embeddings = done.update(d, variables, tf.cast(hyper, self._dtype))
-        for variable in variables:
-            storage.share_reads(variable)
+        d_embeddings = done.update(d, variables, settings.rule, step)
         shard.updates.assign_add(1)
         return d_embeddings, None
 
