@@ -182,6 +182,7 @@ if _TYPE_CHECKING:
     from tf_flowext import keras as keras
     from tf_flowext import onnx, tensorrt
     from tf_flowext import testing as testing
+    from tf_flowext._src.keras.head.module import PartialFC
 
 __all__ = [
     "INVALID_SPLIT_AXIS",
@@ -189,6 +190,7 @@ __all__ = [
     "FixedTensorDef",
     "FunctionConfig",
     "MirroredTensorDef",
+    "PartialFC",
     "Size",
     "__version__",
     "acc",
@@ -359,8 +361,10 @@ __all__ = [
 def __getattr__(name: str) -> _Any:
     if name in _LAZY:
         return _import_module(f"{__name__}.{name}")
+    if name == "PartialFC":
+        return _import_module(f"{__name__}._src.keras.head.module").PartialFC
     return _fallback(__name__, __all__)(name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *_LAZY, "PartialFC"})

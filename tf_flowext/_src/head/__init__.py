@@ -1,1 +1,1 @@
-"""The Partial FC head's engine, which knows neither Keras nor jobs."""
+"""The margin-softmax head: one engine and one config, which know neither Keras nor jobs."""

@@ -8,6 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
+from tf_flowext._src.kernels import checks
 from tf_flowext._src.native import dispatch
 
 IS_KERAS_3 = int(keras.__version__.partition(".")[0]) >= 3
@@ -67,6 +68,40 @@ class Layer(keras.layers.Layer):
                 f"{op}: axis {axis} of shape {sizes} must have a known size, and not be the batch"
             )
         return axis, sizes[axis]
+
+
+class _MaskReader(keras.layers.Layer):
+    """Keras hands a tensor's mask only to a layer."""
+
+    @without_autograph
+    def call(self, x: tf.Tensor, mask: tf.Tensor | None = None) -> tf.Tensor:
+        return tf.constant(True) if mask is None else tf.cast(mask, tf.bool)
+
+    def compute_mask(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def mask_of(x: tf.Tensor) -> tf.Tensor:
+    """Which vectors of `x` Keras's mask keeps, such as that of an `Embedding` with `mask_zero`."""
+    everything = tf.ones(tf.shape(x)[:-1], tf.bool)
+    if (x.shape.rank or 0) < 3:
+        return everything
+    return everything & _MaskReader(name="mask_reader", autocast=False)(x)
+
+
+def example_weights(op: str, sample_weight: Any, labels: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+    """A weight for each label, and 0 for -1, from one for each, for each sequence, or for all."""
+    weights = tf.cast(sample_weight, dtype)
+    while (weights.shape.rank or 0) > 1 and weights.shape[-1] == 1:
+        weights = weights[..., 0]
+    rank = min(
+        labels.shape.rank if weights.shape.rank is None else weights.shape.rank, labels.shape.rank
+    )
+    weights = checks.with_shape(
+        op, "sample_weight", weights, checks.shape_of(labels)[:rank], "the labels"
+    )
+    weights = weights[(..., *[None] * (labels.shape.rank - rank))]
+    return tf.where(tf.equal(labels, -1), tf.zeros([], dtype), weights)
 
 
 def starting_at(value: Any) -> Callable[..., tf.Tensor]:

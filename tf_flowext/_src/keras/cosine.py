@@ -1,15 +1,22 @@
 """A margin-softmax head for few enough classes that all cosines fit in memory."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
+from tf_flowext._src.head import margins
+from tf_flowext._src.head.config import checked_beyond_pi
 from tf_flowext._src.keras import base
-from tf_flowext._src.kernels import checks
-from tf_flowext._src.kernels.combined_margin_loss import combined_margin_loss
-from tf_flowext._src.kernels.normalize import normalize_rows
+from tf_flowext._src.kernels import checks, normalize
+from tf_flowext._src.kernels.margins import Margins
+
+_LOSS = "CombinedMarginLoss"
+_SHIFTS = np.arange(0, 64, 8)
+_MEANS = ("auto", "mean", "sum_over_batch_size")
 
 
 @base.registered
@@ -52,8 +59,8 @@ class CosineDense(base.Layer):
     @base.without_autograph
     def call(self, inputs: tf.Tensor) -> tf.Tensor:
         x = checks.tensor("CosineDense", "inputs", inputs, checks.FLOATS)
-        rows = normalize_rows(tf.reshape(x, [-1, self.centers.shape[1]]))
-        centers = normalize_rows(tf.convert_to_tensor(self.centers))
+        rows = normalize.unit_embeddings(tf.reshape(x, [-1, self.centers.shape[1]]))
+        centers = normalize.unit_centers(tf.convert_to_tensor(self.centers))
         cosines = tf.cast(tf.matmul(rows, centers, transpose_b=True), self.variable_dtype)
         return tf.reshape(cosines, [*checks.shape_of(x)[:-1], self.units])
 
@@ -69,8 +76,9 @@ class CosineDense(base.Layer):
 class CombinedMarginLoss(keras.losses.Loss):
     """Softmax cross-entropy of `scale` times the cosines, with a margin on each label's cosine.
 
-    That cosine `c` becomes `cos(m1 * acos(c) + m2) - m3`, as in `ops.combined_margin_loss`. The
-    defaults are ArcFace's. `y_true` holds class numbers, and a label of -1 has a loss of zero.
+    That cosine `c` becomes `cos(m1 * acos(c) + m2) - m3`, and at wide angles what `beyond_pi` says,
+    as in `tf_flowext.PartialFC`. The defaults are ArcFace's. `y_true` holds class numbers. A label
+    of -1 has a loss of zero, and a mean leaves it out.
     """
 
     def __init__(
@@ -80,41 +88,84 @@ class CombinedMarginLoss(keras.losses.Loss):
         m2: float = 0.5,
         m3: float = 0,
         name: str = "combined_margin_loss",
+        *,
+        beyond_pi: str = "held",
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        op = "CombinedMarginLoss"
-        self.scale = arguments.number(op, "scale", scale, "(0, inf)")
-        self.m1 = arguments.number(op, "m1", m1)
-        self.m2 = arguments.number(op, "m2", m2)
-        self.m3 = arguments.number(op, "m3", m3)
+        self.scale = arguments.number(_LOSS, "scale", scale, "(0, inf)")
+        self.m1 = arguments.number(_LOSS, "m1", m1)
+        self.m2 = arguments.number(_LOSS, "m2", m2)
+        self.m3 = arguments.number(_LOSS, "m3", m3)
+        self.beyond_pi = checked_beyond_pi(_LOSS, beyond_pi, m1)
+
+    @base.without_autograph
+    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
+        labels = _labels(y_true, _cosines(y_pred))
+        counted = tf.not_equal(labels, -1)
+        present = base.mask_of(y_pred) if tf.is_tensor(y_pred) else tf.ones_like(counted)
+        weights = tf.cast(counted, tf.float64)
+        if self.reduction in _MEANS:
+            # Keras divides by the examples that its own mask leaves.
+            sizes = (
+                tf.math.count_nonzero(x, dtype=tf.float64) for x in (present, present & counted)
+            )
+            weights *= tf.math.divide_no_nan(*sizes)
+        if sample_weight is not None:
+            weights *= base.example_weights(_LOSS, sample_weight, labels, tf.float64)
+        # Keras 3 casts y_true to its float type, which holds a byte exactly but not a large label.
+        digits = tf.cast(tf.bitwise.right_shift(labels[..., None], _SHIFTS) & 255, tf.float32)
+        return super().__call__(_Labels(digits), y_pred, tf.cast(weights, tf.float32))
 
     @base.without_autograph
     def call(self, y_true: Any, y_pred: Any) -> tf.Tensor:
-        op = "CombinedMarginLoss"
-        cosines = checks.tensor(op, "y_pred", y_pred, checks.FLOATS)
-        cosines = tf.cast(cosines, checks.compute_dtype(cosines.dtype))
-        if (cosines.shape.rank or 0) < 2:
-            raise ValueError(f"{op}: y_pred must have rank 2 or more, got shape {cosines.shape}")
+        cosines = _cosines(y_pred)
         *leading, classes = checks.shape_of(cosines)
-        labels = tf.reshape(_labels(op, y_true, cosines), [-1])
-        rows = tf.reshape(cosines, [-1, classes])
-        logits = self.scale * combined_margin_loss(rows, labels, self.m1, self.m2, self.m3)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(tf.maximum(labels, 0), logits)
-        return tf.reshape(tf.where(tf.equal(labels, -1), tf.zeros_like(losses), losses), leading)
+        if isinstance(y_true, _Labels):
+            y_true = tf.reduce_sum(
+                tf.bitwise.left_shift(tf.cast(y_true.digits, tf.int64), _SHIFTS), -1
+            )
+        labels = checks.labels_in_range(_LOSS, tf.reshape(_labels(y_true, cosines), [-1]), classes)
+        is_bad, is_ignored = checks.out_of_range(labels, classes), tf.equal(labels, -1)
+        zero = tf.zeros([], cosines.dtype)
+        # An ignored example may hold NaN, which a zero weight would not remove.
+        rows = tf.where(is_ignored[:, None], zero, tf.reshape(cosines, [-1, classes]))
+        labels = tf.where(is_bad | is_ignored, tf.zeros_like(labels), labels)
+        cells = tf.stack([tf.range(tf.size(labels, tf.int64)), labels], 1)
+        each = Margins(*(tf.constant(m, rows.dtype) for m in (self.m1, self.m2, self.m3)))
+        targets = margins.penalized(each, tf.gather_nd(rows, cells), self.beyond_pi)
+        logits = self.scale * tf.tensor_scatter_nd_update(rows, cells, targets)
+        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
+        losses = tf.where(is_bad, zero + math.nan, tf.where(is_ignored, zero, losses))
+        return tf.reshape(losses, leading)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"scale": self.scale, "m1": self.m1, "m2": self.m2, "m3": self.m3}
-        return super().get_config() | own
+        own = ("scale", "m1", "m2", "m3", "beyond_pi")
+        return super().get_config() | {name: getattr(self, name) for name in own}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "CombinedMarginLoss":
+        """A loss from its config. One that was saved without `beyond_pi` had `"cosine"`."""
+        return cls(**{"beyond_pi": "cosine", **config})
 
 
-def _labels(op: str, y_true: Any, cosines: tf.Tensor) -> tf.Tensor:
-    """Keras hands over labels as floats, and often with a last axis of size 1."""
-    given = tf.convert_to_tensor(y_true)
-    if given.shape.rank == cosines.shape.rank and given.shape[-1] in (1, None):
-        given = tf.squeeze(given, -1)
+class _Labels(NamedTuple):
+    """int64 labels as their eight bytes, on a last axis."""
+
+    digits: tf.Tensor
+
+
+def _cosines(y_pred: Any) -> tf.Tensor:
+    cosines = checks.tensor(_LOSS, "y_pred", y_pred, checks.FLOATS)
+    if (cosines.shape.rank or 0) < 2:
+        raise ValueError(f"{_LOSS}: y_pred must have rank 2 or more, got shape {cosines.shape}")
+    return tf.cast(cosines, checks.compute_dtype(cosines.dtype))
+
+
+def _labels(y_true: Any, cosines: tf.Tensor) -> tf.Tensor:
+    """An int64 label for each example. Keras often hands them over with a last axis of size 1."""
+    labels = checks.whole_labels(_LOSS, "y_true", y_true)
+    if labels.shape.rank == cosines.shape.rank and labels.shape[-1] in (1, None):
+        labels = tf.squeeze(labels, -1)
     match = f"y_pred {tuple(cosines.shape)} with one class number for each example"
-    given = checks.with_shape(op, "y_true", given, checks.shape_of(cosines)[:-1], match)
-    labels = tf.cast(given, tf.int64)
-    are_whole = tf.reduce_all(tf.equal(tf.cast(labels, given.dtype), given))
-    return checks.require(are_whole, labels, f"{op}: y_true must hold whole numbers, got", given)
+    return checks.with_shape(_LOSS, "y_true", labels, checks.shape_of(cosines)[:-1], match)

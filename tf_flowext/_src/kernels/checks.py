@@ -14,6 +14,9 @@ from tf_flowext._src.base import arguments
 
 FLOATS = (tf.float16, tf.bfloat16, tf.float32, tf.float64)
 INDICES = (tf.int32, tf.int64)
+NOT_WHOLE = tf.int64.min
+_OTHER_INTEGERS = (tf.int8, tf.int16, tf.uint8, tf.uint16, tf.uint32, tf.uint64, tf.bool)
+_SIGNIFICANT_BITS = {tf.float16: 11, tf.bfloat16: 8, tf.float32: 24, tf.float64: 53}
 
 # An int, or an int64 scalar where the size is known only at run time.
 Size = Any
@@ -111,8 +114,21 @@ def out_of_range(labels: tf.Tensor, classes: Size) -> tf.Tensor:
     return (labels < -1) | (labels >= tf.cast(classes, labels.dtype))
 
 
-def labels_in_range(op: str, labels: tf.Tensor, classes: Size) -> tf.Tensor:
-    """A vector of int64 `labels`, each known to be a class or -1."""
+def bad_label(labels: tf.Tensor, classes: Size) -> tf.Tensor:
+    """The largest of the int64 `labels` that is neither a class nor -1, or -1 if there is none."""
+    bad = out_of_range(labels, classes)
+    worst = tf.reduce_max(tf.where(bad, labels, tf.constant(tf.int64.min, tf.int64)))
+    return tf.where(tf.reduce_any(bad), worst, tf.constant(-1, tf.int64))
+
+
+def labels_in_range(
+    op: str, labels: tf.Tensor, classes: Size, *, despite_xla: bool = False
+) -> tf.Tensor:
+    """A vector of int64 `labels`, each known to be a class or -1.
+
+    Args:
+        despite_xla: Whether to assert that in a graph that is headed for XLA too.
+    """
     known, count = tf.get_static_value(labels), tf.get_static_value(classes)
     if known is not None and count is not None:
         for index in np.flatnonzero((known < -1) | (known >= count))[:1]:
@@ -121,10 +137,31 @@ def labels_in_range(op: str, labels: tf.Tensor, classes: Size) -> tf.Tensor:
             )
             raise tf.errors.InvalidArgumentError(None, None, text)
         return labels
-    bad = out_of_range(labels, classes)
-    worst = tf.reduce_max(tf.where(bad, labels, tf.constant(tf.int64.min, tf.int64)))
+    worst = bad_label(labels, classes)
     message = (f"{op}: labels must be -1 or a class below", classes, "but got", worst)
-    return require(~tf.reduce_any(bad), labels, *message)
+    return (asserted if despite_xla else require)(tf.equal(worst, -1), labels, *message)
+
+
+def whole_labels(op: str, name: str, value: Any) -> tf.Tensor:
+    """Labels of any real type as int64. Under XLA, a float that is no label becomes `NOT_WHOLE`.
+
+    A float too large to differ from the next whole number is refused: it may have been rounded.
+    """
+    given = tensor(op, name, value, (*INDICES, *_OTHER_INTEGERS, *FLOATS))
+    labels = tf.cast(given, tf.int64)
+    if not given.dtype.is_floating:
+        # A uint64 past the range of int64 must not wrap around to -1.
+        return (
+            tf.where(labels < 0, tf.constant(tf.int64.max, tf.int64), labels)
+            if given.dtype == tf.uint64
+            else labels
+        )
+    limit, wide = 2 ** _SIGNIFICANT_BITS[given.dtype], tf.cast(given, tf.float64)
+    is_good = tf.equal(tf.floor(wide), wide) & (tf.abs(wide) < limit)
+    culprit = tf.reduce_max(tf.where(is_good, tf.constant(-np.inf, tf.float64), wide))
+    complaint = f"{op}: {name} in {given.dtype.name} must be whole numbers below {limit}, got"
+    labels = require(tf.reduce_all(is_good), labels, complaint, culprit)
+    return tf.where(is_good, labels, tf.constant(NOT_WHOLE, tf.int64))
 
 
 def local_labels(labels: tf.Tensor, span: range) -> tf.Tensor:

@@ -19,7 +19,26 @@ def inverse_norms(rows: tf.Tensor, storage: tf.DType) -> tuple[tf.Tensor, tf.Ten
     return tf.math.rsqrt(tf.where(is_zero, stand_in, squares)), is_zero
 
 
-def normalize_rows(x: tf.Tensor) -> tf.Tensor:
-    """The rows of `x` at unit length, in its compute type."""
+def unit_embeddings(x: tf.Tensor) -> tf.Tensor:
+    """The rows of `x` at unit length, in its compute type.
+
+    A row of norm 1e-6 or less has no direction, so it becomes zero and passes no gradient.
+    """
+    return _unit_rows(x, 0.0)
+
+
+def unit_centers(x: tf.Tensor) -> tf.Tensor:
+    """The rows of `x` at unit length, in its compute type.
+
+    A row of norm 1e-6 or less is left as it is, so that it gets an ordinary gradient and learns.
+    """
+    return _unit_rows(x, 1.0)
+
+
+def _unit_rows(x: tf.Tensor, factor_of_zero: float) -> tf.Tensor:
     rows = tf.cast(x, checks.compute_dtype(x.dtype))
-    return rows * inverse_norms(rows, x.dtype)[0]
+    squares = tf.reduce_sum(tf.square(rows), -1, keepdims=True)
+    is_zero = squares <= EPSILON
+    # The inner `where` keeps rsqrt's infinite slope out of the branch that is not taken.
+    inverse = tf.math.rsqrt(tf.where(is_zero, tf.ones_like(squares), squares))
+    return rows * tf.where(is_zero, tf.constant(factor_of_zero, rows.dtype), inverse)

@@ -1,27 +1,26 @@
-"""The Partial FC head."""
+"""The Partial FC head in a job."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments, notices
-from tf_flowext._src.head.margin_softmax import Examples
-from tf_flowext._src.head.scores import class_scores
-from tf_flowext._src.jobs.core import blob, distribute, operands, randomness
+from tf_flowext._src import tf_seams
+from tf_flowext._src.base import notices
+from tf_flowext._src.head import engine, margins, sampling
+from tf_flowext._src.head.config import PER_EXAMPLE, HeadConfig
+from tf_flowext._src.head.exchange import PlacementExchange
+from tf_flowext._src.jobs.core import blob, distribute, operands, randomness, variables
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value, public
-from tf_flowext._src.jobs.core.variables import VariableBlob
 from tf_flowext._src.kernels import checks, philox
-from tf_flowext._src.kernels.partial_fc_sample import sample_classes
 from tf_flowext._src.layers import common
 from tf_flowext._src.sharding import layouts, notes, transfer
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import Sharded, on_each
-from tf_flowext._src.storage import initializers
+from tf_flowext._src.storage.store import Variable
 from tf_flowext._src.updates.regularizers import Regularizer
 
 _OP = "partial_fc"
@@ -39,53 +38,111 @@ def partial_fc(
     m3: Any = 0,
     name: str | None = "PartialFC",
     *,
+    beyond_pi: str = "held",
+    margin_warmup_steps: int = 0,
+    sub_centers: int = 1,
+    interclass_threshold: float | None = None,
+    adaface_margin: float = 0,
+    adaface_h: float = 0.333,
+    adaface_momentum: float = 0.99,
     initializer: Any = None,
+    l2: float = 0,
+    exclude_from_clipping: bool = False,
     regularizer: Regularizer | None = None,
     trainable: bool = True,
     seed: int | None = None,
-) -> Value:
+    return_ranks: bool = False,
+) -> Any:
     """The margin-softmax loss of each example, against class centers that the layer owns.
 
-    It is `ops.margin_softmax_loss` over the batch's own classes and a random sample of the others.
-    Only the sampled centers and their optimizer state are read or written, so a step's cost
-    follows the sample. The classes are split over the devices of the current placement.
+    It is `tf_flowext.PartialFC` in a job, and takes the same options. Only the sampled centers and
+    their optimizer state are read or written, so a step's cost follows the sample. The classes are
+    split over the devices of the current placement. A predict job does not sample.
 
     Args:
         embeddings: Floats of shape `(batch, features)`, of any length.
         labels: Class ids of shape `(batch,)`. A label of -1 gives a loss of 0.
         num_classes: The centers are the variable `<name>-weight`, `(num_classes, features)`.
-        sample_rate: The share of each device's classes in a step, raised if need be to the batch
-            size. A predict job does not sample.
-        scale: Like each margin, a number, or a blob of shape `(1,)` or `(batch,)`.
-        m1: SphereFace's factor.
-        m2: ArcFace's angle, in radians.
-        m3: CosFace's offset.
-        initializer: For the centers. The default is normal, with a deviation of 0.01.
-        regularizer: Acts on the sampled centers.
+        scale: Like `m1`, `m2` and `m3`, a number, or a blob of shape `(1,)` or `(batch,)`.
+        regularizer: Acts on the sampled centers, as `l2` does.
         trainable: Whether this job updates the centers.
-        seed: Fixes the first centers and the sequence of samples.
+        return_ranks: Whether to return each example's rank too.
 
     Returns:
-        The losses, of shape `(batch,)`: float64 for float64 embeddings, else float32.
+        The losses, of shape `(batch,)`: float64 for float64 embeddings, else float32. With
+        `return_ranks`, a pair of the losses and the int64 ranks.
     """
     trace = tracing.require(_OP)
+    config = HeadConfig.from_arguments(_OP, locals(), tensors=True)
     x = blob.as_blob(_OP, "embeddings", operands.floats(_OP, "embeddings", embeddings, 2))
     labels = operands.integers(_OP, "labels", labels)
-    classes = arguments.integer(_OP, "num_classes", num_classes, minimum=1)
-    rate = arguments.number(_OP, "sample_rate", sample_rate, "(0, 1]")
     if operands.is_mirrored(x):
         raise ValueError(
             f"{_OP}: on several devices it needs the consistent view, not the mirrored"
         )
+    centers = _centers(config, name or "PartialFC", x, regularizer, trainable)
+    value, placement = centers.value, centers.variable.placement
+
+    def batch(rows: tf.Tensor, ids: tf.Tensor, *settings: Any) -> engine.Batch:
+        given = dict(zip(PER_EXAMPLE, map(_setting, settings), strict=True))
+        hyper = config.hyperparameters._replace(**given)
+        checked = engine.Batch.checked(_OP, rows, tf.cast(ids, tf.int64), hyper)
+        if not tf_seams.compiling_with_xla():
+            return checked
+        # A job runs an assertion outside its compiled clusters, and before any update.
+        ids = checks.labels_in_range(_OP, checked.labels, config.num_classes, despite_xla=True)
+        return checked._replace(labels=ids)
+
+    def shard(rank: int) -> engine.Shard:
+        span = common.given(value.boxes[rank][0], range(config.num_classes))
+        return engine.Shard(
+            value.shards[rank], span, functools.partial(centers.use.head_backward, rank)
+        )
+
+    shards = [shard(rank) for rank in range(len(placement))]
+    statistics = _norm_statistics(centers) if config.adaface_margin else None
+    with notes.because(_OP), placement.on(0):
+        # Each rank prepares the whole batch, which is cheap. Then none relays it for the others.
+        copies = (_on_all(each, placement) for each in (x, labels, scale, m1, m2, m3))
+        batches = on_each(placement, batch, *copies)
+        before = statistics.shards[0].read_value() if statistics else None
+        progress = engine.Progress(trace.is_training, _stream(config), before)
+        outcome = engine.forward(
+            _OP,
+            config,
+            shards,
+            batches,
+            PlacementExchange(placement),
+            progress,
+            with_ranks=return_ranks,
+        )
+    if statistics and trace.is_training:
+        tracing.require_unconditional(_OP).written.append(outcome.norm_statistics)
+        assign = functools.partial(statistics.shards[0].assign, read_value=False)
+        trace.write(_OP, statistics.name, lambda: assign(outcome.norm_statistics))
+
+    def result(vector: tf.Tensor) -> blob.Blob:
+        whole = Sharded.of(placement.only(0), (layouts.BROADCAST,), [vector])
+        return blob.Blob(dataclasses.replace(whole, bound=x.value.bound and x.value.bound[:1]))
+
+    return (
+        (result(outcome.losses), result(outcome.ranks)) if return_ranks else result(outcome.losses)
+    )
+
+
+def _centers(
+    config: HeadConfig, name: str, x: blob.Blob, regularizer: Regularizer | None, trainable: bool
+) -> variables.VariableBlob:
+    trace = tracing.require(_OP)
+    features, dtype = common.size_of(_OP, x, 1), checks.compute_dtype(x.dtype)
     centers = common.parameter(
-        name or "PartialFC",
+        name,
         "weight",
-        shape=(classes, common.size_of(_OP, x, 1)),
-        dtype=checks.compute_dtype(x.dtype),
-        initializer=common.given(initializer, initializers.random_normal_initializer(0, 0.01)),
+        shape=config.centers_shape(features),
+        dtype=dtype,
+        initializer=sampling.FirstCenters(config.initializer, sampling.key_of(config)),
         regularizer=regularizer,
         trainable=trainable,
-        random_seed=seed,
         distribute=distribute.split(0),
     )
     placement, layout = centers.variable.placement, centers.variable.layout
@@ -99,48 +156,24 @@ def partial_fc(
             f"{_OP} in job {trace.job!r} runs on {placement}, not on {trace.scope.placement}, because "
             f"an earlier job put {centers.variable.name!r} there; define the wider job first"
         )
-    centers.use.by_rows = True
-
-    def examples(rows: tf.Tensor, ids: tf.Tensor, factor: Any, *margins: Any) -> Examples:
-        return Examples(
-            _OP, rows, tf.cast(ids, tf.int64), _setting(factor), (*map(_setting, margins),)
-        )
-
-    with notes.because(_OP), placement.on(0):
-        # Each rank prepares the whole batch, which is cheap. Then none relays it for the others.
-        copies = (_on_all(value, placement) for value in (x, labels, scale, m1, m2, m3))
-        batches = on_each(placement, examples, *copies)
-        is_sampled = trace.is_training and rate < 1
-        stream = randomness.stream(_OP, seed) if is_sampled else None
-        shards = _Shards(centers, rate, max(x.shape[0] or classes, 1), stream)
-        scores = on_each(placement, shards.scores, range(len(placement)), batches)
-        losses = batches[0].losses(class_scores.merge(scores), classes)
-    whole = Sharded.of(placement.only(0), (layouts.BROADCAST,), [losses])
-    bound = x.value.bound and x.value.bound[:1]
-    return blob.Blob(dataclasses.replace(whole, bound=bound))
+    use = centers.use
+    use.by_rows, use.is_clipped = True, not config.exclude_from_clipping
+    use.regularizer = dataclasses.replace(use.regularizer, l2=use.regularizer.l2 + config.l2)
+    return centers
 
 
-@dataclasses.dataclass(frozen=True)
-class _Shards:
-    centers: VariableBlob
-    rate: float
-    largest_batch: int
-    stream: philox.Stream | None
+def _norm_statistics(centers: variables.VariableBlob) -> Variable:
+    name = f"{centers.variable.name.removesuffix('-weight')}-norm_statistics"
+    return variables.state(name, (2,), centers.dtype, margins.FIRST_NORM_STATISTICS)
 
-    def scores(self, rank: int, batch: Examples) -> class_scores.Scores:
-        """Each example against one device's sample of its own classes."""
-        use, value, rows = self.centers.use, self.centers.value, None
-        span = value.boxes[rank][0]
-        labels = checks.labels_in_range(_OP, batch.labels, value.dims[0])
-        labels = checks.local_labels(labels, span) if span else labels
-        classes = value.shards[rank].shape[0]
-        # Rounding keeps a product such as 0.07 * 100 from being taken up to 8.
-        count = max(math.ceil(round(self.rate * classes, 6)), self.largest_batch)
-        if self.stream and count < classes:
-            labels, rows = sample_classes(labels, classes, count, self.stream.fork("shard", rank))
 
-        backward = functools.partial(use.head_backward, rank)
-        return class_scores.of_rows(batch.embeddings, value.shards[rank], rows, labels, backward)
+def _stream(config: HeadConfig) -> philox.Stream | None:
+    """The sampler's stream. A job that needs none keeps no count of its calls."""
+    needs_count = config.sample_rate < 1 or config.margin_warmup_steps
+    if not (tracing.require(_OP).is_training and needs_count):
+        return None
+    stream, key = randomness.stream(_OP, config.seed), sampling.key_of(config)
+    return stream if key is None else philox.Stream(key, stream.call)
 
 
 def _on_all(x: Any, placement: Placement) -> Sequence[Any]:

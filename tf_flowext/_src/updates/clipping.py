@@ -17,6 +17,11 @@ class Totals(NamedTuple):
     elements: tf.Tensor
 
 
+def square_sum(x: tf.Tensor) -> tf.Tensor:
+    """The sum of the squares in float64, because the square of a large but finite float32 overflows."""
+    return tf.reduce_sum(tf.square(tf.cast(x, tf.float64)))
+
+
 Clip = Callable[[tf.Tensor], tf.Tensor]
 
 

@@ -1,5 +1,7 @@
 """Reads and writes the part of a variable that a gradient covers: all of it, or some rows."""
 
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -65,3 +67,23 @@ def share_reads(variable: tf.Variable) -> None:
     """
     if not tf_seams.compiling_with_xla():
         tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+
+
+@contextlib.contextmanager
+def undone_unless(condition: Callable[[], tf.Tensor], variables: Iterable[Any]) -> Iterator[None]:
+    """Gives `variables` their values back after the block, unless the boolean `condition()` holds.
+
+    It is for XLA, which fuses the choice into each update. In a replica it acts on that replica's copy.
+    """
+    stored = [unwrapped(variable) for variable in variables]
+
+    def values() -> list[tf.Tensor]:
+        return [
+            tf.raw_ops.ReadVariableOp(resource=each.handle, dtype=each.dtype) for each in stored
+        ]
+
+    before = values()
+    yield
+    holds = condition()
+    for variable, old, new in zip(stored, before, values(), strict=True):
+        tf.raw_ops.AssignVariableOp(resource=variable.handle, value=tf.where(holds, new, old))

@@ -180,7 +180,7 @@ def of_rows(
     if thresholds is None:
         return scores
     used = tf.stop_gradient(centers if rows is None else tf.gather(centers, rows))
-    units = normalize.normalize_rows(tf.reshape(used, [-1, used.shape[-1]]))
+    units = normalize.unit_centers(tf.reshape(used, [-1, used.shape[-1]]))
     logits = tf.matmul(tf.stop_gradient(embeddings), units, transpose_b=True)
     if used.shape.rank == 3:
         logits = tf.reduce_max(tf.reshape(logits, [-1, tf.shape(used)[0], used.shape[1]]), 2)

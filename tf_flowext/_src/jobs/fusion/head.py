@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.head import margin_softmax
+from tf_flowext._src.head import engine
 from tf_flowext._src.head.scores import class_scores, short_centers
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.core.variables import Use, VariableBlob
@@ -97,8 +97,9 @@ class Head:
         return [each[None] for each in scores[:2]]
 
     def _losses(self, others: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        others, target = tf.reduce_logsumexp(others, 0), tf.reduce_sum(targets, 0)
-        if call := self.chain.margin:
-            margins = Margins(*(tf.constant(float(call[m]), target.dtype) for m in Margins._fields))
-            target = self.chain.scale * margins.exact(target / self.chain.scale)
-        return margin_softmax.softplus(others - target)
+        scores = class_scores.merge(
+            [*map(class_scores.Scores, tf.unstack(others), tf.unstack(targets))]
+        )
+        call = self.chain.margin or {"m1": 1, "m2": 0, "m3": 0}
+        margins = Margins(*(tf.constant(float(call[m]), others.dtype) for m in Margins._fields))
+        return engine.cross_entropy(scores, self.chain.scale, margins.exact)

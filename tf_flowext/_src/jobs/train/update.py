@@ -14,6 +14,7 @@ from tf_flowext._src.sharding import layouts
 from tf_flowext._src.sharding.sharded import on_each
 from tf_flowext._src.storage.store import Variable
 from tf_flowext._src.updates import rules, storage
+from tf_flowext._src.updates.clipping import square_sum
 from tf_flowext._src.updates.storage import Gradient
 
 
@@ -140,8 +141,3 @@ class Update:
 
     def _each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         return on_each(self.variable.placement, function, *columns)
-
-
-def square_sum(x: tf.Tensor) -> tf.Tensor:
-    """In float64, because the square of a large but finite float32 overflows."""
-    return tf.reduce_sum(tf.square(tf.cast(x, tf.float64)))

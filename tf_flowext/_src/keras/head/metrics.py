@@ -1,66 +1,78 @@
-"""The running loss and accuracy of a `PartialFCModel`."""
+"""The running losses and accuracies of a `PartialFCModel`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tf_flowext._src.keras.head.forward import Outcome
-from tf_flowext._src.keras.head.replicas import Replicas
+from tf_flowext._src.head.replicas import Replicas
 
 OP = "PartialFCModel"
-_ACCURACY = ("accuracy", "acc", "sparse_categorical_accuracy")
+# The metrics that Keras has by name, with the count of nearest classes that each accepts.
+_TOP_K = {
+    "accuracy": 1,
+    "acc": 1,
+    "sparse_categorical_accuracy": 1,
+    "sparse_top_k_categorical_accuracy": 5,
+}
 
 
 class Mean(keras.metrics.Mean):
-    """Keras names its place in a file after this class."""
+    """A running mean that no file restores. Keras names its place in a file after this class."""
 
     def load_own_variables(self, store: Any) -> None:
         """Each epoch starts afresh anyway, and Keras 2 fails to load a mean under a strategy."""
 
+    def add(self, value: tf.Tensor, count: tf.Tensor) -> None:
+        """Adds the mean of a global batch with its count. Each replica adds the same."""
+        self.update_state(tf.cast(value, self.dtype), tf.cast(count, self.dtype))
 
-class Metrics:
-    """Means over the global batch. Being a plain object, it keeps them out of `model.weights`."""
 
-    def __init__(self, metrics: Any, weighted_metrics: Any) -> None:
-        plain, weighted = _names(metrics), _names(weighted_metrics)
-        self.config = {"metrics": plain, "weighted_metrics": weighted}
-        weighted = [f"weighted_{name}" if name in plain else name for name in weighted]
-        self.means = [Mean(name=name) for name in ("loss", *plain, *weighted)]
-        self._is_weighted = [False] * len(plain) + [True] * len(weighted)
+class _Accuracy(NamedTuple):
+    mean: Mean
+    k: int
+    is_weighted: bool
 
-    @property
-    def need_accuracy(self) -> bool:
-        return bool(self._is_weighted)
 
-    def record(
-        self, replicas: Replicas, outcome: Outcome, weights: tf.Tensor, penalty: tf.Tensor
-    ) -> tf.Tensor:
-        """Adds a batch, and gives the global batch's size. `penalty` is the regularizers' loss."""
-        size = tf.cast(tf.size(outcome.labels), weights.dtype)
-        sums = [[tf.reduce_sum(outcome.losses * weights) + size * penalty, size]]
-        labelled = tf.cast(outcome.labels >= 0, weights.dtype)
-        for is_weighted in self._is_weighted:
-            shares = labelled * weights if is_weighted else labelled
-            hits = shares * tf.cast(outcome.is_nearest, shares.dtype)
+class Accuracies:
+    """A head's metrics, which all come from each example's rank."""
+
+    def __init__(self, prefix: str, metrics: Any, weighted_metrics: Any) -> None:
+        plain, weighted = _top_k(metrics), _top_k(weighted_metrics)
+        self._each = [_Accuracy(Mean(name=prefix + name), k, False) for name, k in plain.items()]
+        for name, k in weighted.items():
+            unique = f"weighted_{name}" if name in plain else name
+            self._each.append(_Accuracy(Mean(name=prefix + unique), k, True))
+        self.means = [each.mean for each in self._each]
+
+    def record(self, replicas: Replicas, ranks: tf.Tensor, weights: tf.Tensor) -> None:
+        """Adds this replica's examples. An ignored one has the rank -1 and the weight 0."""
+        sums = []
+        for _, k, is_weighted in self._each:
+            shares = weights if is_weighted else tf.cast(ranks >= 0, weights.dtype)
+            hits = shares * tf.cast(ranks < k, shares.dtype)
             sums.append([tf.reduce_sum(hits), tf.reduce_sum(shares)])
         totals = replicas.total(tf.stack(sums))
-        for mean, (total, count) in zip(
-            self.means, map(tf.unstack, tf.unstack(totals)), strict=True
-        ):
-            value = tf.math.divide_no_nan(total, count)
-            mean.update_state(tf.cast(value, mean.dtype), tf.cast(count, mean.dtype))
-        return totals[0, 1]
+        for index, mean in enumerate(self.means):
+            mean.add(tf.math.divide_no_nan(totals[index, 0], totals[index, 1]), totals[index, 1])
 
 
-def _names(metrics: Any) -> list[str]:
-    names = []
+def _top_k(metrics: Any) -> dict[str, int]:
+    """The `k` of each accuracy, by its name."""
+    found = {}
     for metric in tf.nest.flatten([] if metrics is None else metrics):
-        if isinstance(metric, str) and metric in _ACCURACY:
-            names.append(metric)
+        name = getattr(metric, "name", getattr(metric, "__name__", metric))
+        if type(metric) is keras.metrics.SparseTopKCategoricalAccuracy:
+            found[name] = metric.get_config()["k"]
+        elif type(metric) is keras.metrics.SparseCategoricalAccuracy:
+            found[name] = 1
+        elif name in _TOP_K and (
+            isinstance(metric, str) or metric is getattr(keras.metrics, name, None)
+        ):
+            found[name] = _TOP_K[name]
         else:
             raise ValueError(
-                f"{OP}: the head never holds the logits of all classes, so its only metric is "
-                f'"accuracy"; got {getattr(metric, "name", metric)!r}'
+                f"{OP}: a head never holds the logits of all classes, so its only metrics are "
+                f'"accuracy" and SparseTopKCategoricalAccuracy; got {name!r}'
             )
-    return list(dict.fromkeys(names))
+    return found

@@ -1,10 +1,9 @@
-"""The replicas that share the classes, and what they exchange within a step."""
+"""The replicas of a `tf.distribute` strategy, which share a head's classes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-
-from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 OP = "PartialFC"
 _SUPPORTED = (
@@ -15,7 +14,7 @@ _SUPPORTED = (
 
 
 class Replicas:
-    """Those of the strategy whose scope is open. Every replica must make each exchange.
+    """The replicas of the strategy whose scope is open. All must call `total` or `joined` together.
 
     Attributes:
         count: Over all workers.
@@ -86,25 +85,13 @@ class Replicas:
         whole = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(x), 0)
         return tf.ensure_shape(whole, [None, *x.shape[1:]])
 
-    def place_of(self, x: tf.Tensor) -> slice:
-        """Where this replica's rows are in `joined(x)`."""
-        if self.count == 1:
-            return slice(None)
-        sizes, replica = self.joined(tf.shape(x, out_type=tf.int64)[:1]), self.current()
-        start = tf.reduce_sum(sizes[:replica])
-        return slice(start, start + sizes[replica])
-
-    def gathered(self, x: tf.Tensor, place: slice) -> tf.Tensor:
-        """`joined`, whose gradient is that of the sum of all the replicas' losses."""
-
-        @custom_gradient
-        def gather(part: tf.Tensor) -> Any:
-            def gradient(upstream: Any) -> tf.Tensor:
-                return tf.ensure_shape(self.total(tf.convert_to_tensor(upstream))[place], x.shape)
-
-            return self.joined(part), gradient
-
-        return x if self.count == 1 else gather(x)
+    def across(self, action: Callable[[], Any]) -> None:
+        """Runs `action` once, outside any replica, as a variable of the strategy needs."""
+        context = tf.distribute.get_replica_context()
+        if context is None or not tf.distribute.has_strategy():
+            action()
+        else:
+            context.merge_call(lambda _: (action(), ())[1])
 
     def _combined(self, x: tf.Tensor, combine: Any) -> tf.Tensor:
         # Within one process, plain ops trace faster than collective ones and need no group key.

@@ -9,7 +9,8 @@
     slot_names        the optimizer's slots, as ASCII codes with commas between the names
     slot_0 to slot_2  shaped like the centers, or empty
 
-A checkpoint asks for its entries before it reads any, so their names cannot follow the optimizer.
+No setting is among them: those are in the config. A checkpoint asks for its entries before it reads
+any, so their names cannot follow the optimizer.
 """
 
 from collections.abc import Iterator
@@ -19,8 +20,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.keras.head.replicas import OP
-from tf_flowext._src.keras.head.state import State
+from tf_flowext._src.head.replicas import OP
+from tf_flowext._src.head.state import State
 
 VERSION = 1
 _SLOTS = 3
@@ -29,15 +30,19 @@ _SLOTS = 3
 def entries(state: State) -> Iterator[tuple[str, tf.Tensor]]:
     """One at a time, so that a writer need hold only one whole array."""
     nothing, shard = tf.zeros([0], state.dtype), state.first if state.shards else None
-    names = list(shard.slots) if shard else []
-    counters = [shard.key, shard.draws, shard.updates] if shard else [tf.zeros([], tf.int64)] * 3
+    names, counters = list(state.slots.names), [tf.zeros([], tf.int64)] * 3
+    if shard:
+        counters = [shard.key, shard.draws, state.slots.of(shard).updates]
     yield "version", tf.constant(VERSION, tf.int64)
-    yield "centers", state.table().read_value() if shard else nothing
+    yield "centers", state.table.read_value() if shard else nothing
     yield "counters", tf.stack(counters)
     yield "norm_statistics", shard.norm_statistics.read_value() if shard else nothing
     yield "slot_names", tf.constant(list(",".join(names).encode()), tf.uint8)
     for index in range(_SLOTS):
-        yield f"slot_{index}", state.table(names[index]).read_value() if names[index:] else nothing
+        yield (
+            f"slot_{index}",
+            state.slot_table(names[index]).read_value() if names[index:] else nothing,
+        )
 
 
 def restore(state: State, stored: Any) -> None:
@@ -55,32 +60,34 @@ def restore(state: State, stored: Any) -> None:
         if state.shards:
             raise ValueError(f"{OP}: the file was saved before the head had any centers")
         return
-    shape = state.shape(centers.shape[-1])
+    shape = state.config.centers_shape(state.features or centers.shape[-1])
     if centers.shape != shape:
         raise ValueError(
             f"{OP}: the file has {len(centers)} classes, with centers of shape {centers.shape}; "
             f"this head has {shape[0]} classes, with centers of shape {shape}"
         )
     state.create(shape[-1])
-    state.table().assign(centers)
+    state.table.assign(centers)
     del centers
 
     names = [*filter(None, np.asarray(stored["slot_names"]).tobytes().decode().split(","))]
-    if state.slots_in_use is not None:
-        # Another kind of optimizer is training this head, and has no use for these.
-        names = [name if name in state.slots_in_use else "" for name in names]
-    state.keep_slots([*filter(None, names)] if state.slots_in_use is None else state.slots_in_use)
+    slots = state.slots
+    if not slots.is_claimed:
+        slots.keep(names)
+    slots.is_restored = True
+    # Another kind of optimizer may be training this head. It has no use for these, and a traced
+    # step may use slots that the file lacks, so those stay, as new.
+    unsaved = [name for name in slots.names if name not in names]
     for index, name in enumerate(names):
-        if name:
-            state.table(name).assign(stored[f"slot_{index}"])
+        if name in slots.names:
+            state.slot_table(name).assign(stored[f"slot_{index}"])
     counters, statistics = np.asarray(stored["counters"]), np.asarray(stored["norm_statistics"])
     for shard in state.shards.values():
-        # A traced step may use slots that the file lacks, so those stay, as new.
-        unsaved = {name: slot for name, slot in shard.slots.items() if name not in names}
+        own = slots.of(shard)
         with tf_seams.eagerly_on(shard.centers.device):
-            for slot in unsaved.values():
-                slot.assign(tf.zeros(slot.shape, slot.dtype))
+            for name in unsaved:
+                own.variables[name].assign(tf.zeros(shard.centers.shape, state.dtype))
+            own.updates.assign(0 if unsaved else counters[2])
             shard.key.assign(counters[0])
             shard.draws.assign(counters[1])
-            shard.updates.assign(0 if unsaved else counters[2])
             shard.norm_statistics.assign(statistics.astype(state.dtype.as_numpy_dtype))

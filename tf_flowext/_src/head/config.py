@@ -1,0 +1,121 @@
+"""Every option of the head, with its default and its check."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+from tf_flowext._src.base import arguments
+
+BEYOND_PI = ("held", "cosine", "linear", "monotonic", "clip")
+# A job may give these as tensors: a scalar, or a value for each example.
+PER_EXAMPLE = ("scale", "m1", "m2", "m3")
+_INTERVALS = {
+    "sample_rate": "(0, 1]",
+    "scale": "(0, inf)",
+    "m1": "(-inf, inf)",
+    "m2": "(-inf, inf)",
+    "m3": "(-inf, inf)",
+    "interclass_threshold": "(0, 1]",
+    "adaface_margin": "[0, inf)",
+    "adaface_h": "(0, inf)",
+    "adaface_momentum": "[0, 1)",
+    "l2": "[0, inf)",
+}
+_MINIMA = {"num_classes": 1, "sub_centers": 1, "margin_warmup_steps": 0, "seed": None}
+_OPTIONAL = ("interclass_threshold", "seed")
+
+
+class Hyperparameters(NamedTuple):
+    """The options that may differ from step to step, as numbers or as tensors."""
+
+    scale: Any
+    m1: Any
+    m2: Any
+    m3: Any
+    margin_warmup_steps: Any
+    interclass_threshold: Any
+    adaface_margin: Any
+    adaface_h: Any
+    adaface_momentum: Any
+    l2: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class HeadConfig:
+    """The options of a head, which `tf_flowext.PartialFC` describes."""
+
+    num_classes: Any
+    sample_rate: float = 1
+    scale: Any = 64
+    m1: Any = 1
+    m2: Any = 0.5
+    m3: Any = 0
+    beyond_pi: str = "held"
+    margin_warmup_steps: int = 0
+    sub_centers: int = 1
+    interclass_threshold: float | None = None
+    adaface_margin: float = 0
+    adaface_h: float = 0.333
+    adaface_momentum: float = 0.99
+    initializer: Any = None
+    l2: float = 0
+    exclude_from_clipping: bool = False
+    seed: int | None = None
+
+    @classmethod
+    def from_arguments(
+        cls, op: str, given: dict[str, Any], *, tensors: bool = False
+    ) -> "HeadConfig":
+        """The checked config among a front's `locals()`, which must name every option.
+
+        Args:
+            tensors: Whether the `PER_EXAMPLE` options may be tensors. The engine checks those.
+        """
+        values = {name: given[name] for name in OPTIONS}
+        for name, value in values.items():
+            if (value is None and name in _OPTIONAL) or (tensors and name in PER_EXAMPLE):
+                continue
+            if name in _INTERVALS:
+                values[name] = arguments.number(op, name, value, _INTERVALS[name])
+            elif name in _MINIMA:
+                values[name] = arguments.integer(op, name, value, _MINIMA[name])
+        values["beyond_pi"] = checked_beyond_pi(op, values["beyond_pi"], values["m1"])
+        values["exclude_from_clipping"] = bool(values["exclude_from_clipping"])
+        return cls(**values)
+
+    @property
+    def hyperparameters(self) -> Hyperparameters:
+        """The hyperparameters as given, with 0 for no `interclass_threshold`."""
+        values = Hyperparameters(*(getattr(self, name) for name in Hyperparameters._fields))
+        return values._replace(interclass_threshold=self.interclass_threshold or 0)
+
+    def centers_shape(self, features: int) -> tuple[int, ...]:
+        """The shape of all the centers. It has an axis of sub-centers only if there are several."""
+        each = (self.sub_centers,) if self.sub_centers > 1 else ()
+        return (self.num_classes, *each, features)
+
+    def changed(self, op: str, name: str, value: Any) -> "HeadConfig":
+        """This config with one option changed, which must leave a traced step as it is."""
+        new = self.from_arguments(op, vars(self) | {name: value})
+        before, after = getattr(self, name), getattr(new, name)
+        if name not in Hyperparameters._fields and after is not before and after != before:
+            raise AttributeError(
+                f"{op}: {name} cannot change from {before!r} to {value!r}. Make a new head, and "
+                "assign its centers"
+            )
+        if name in ("interclass_threshold", "adaface_margin") and bool(before) != bool(after):
+            raise AttributeError(
+                f"{op}: {name} cannot be switched on or off, from {before!r} to {value!r}. Make a "
+                "new head, and assign its centers"
+            )
+        return new
+
+
+OPTIONS = tuple(field.name for field in dataclasses.fields(HeadConfig))
+
+
+def checked_beyond_pi(op: str, beyond_pi: Any, m1: Any) -> str:
+    """The one of `BEYOND_PI` that a user passed to `op` beside `m1`."""
+    found = arguments.choice(op, "beyond_pi", beyond_pi, BEYOND_PI)
+    if found == "linear" and not (arguments.is_number(m1) and m1 == 1):
+        raise ValueError(f'{op}: beyond_pi="linear" needs m1=1, got {m1}. Use "monotonic"')
+    return found

@@ -1,0 +1,70 @@
+"""The margin-softmax loss, for centers that the caller owns."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from tf_flowext._src.head import engine
+from tf_flowext._src.head.config import HeadConfig, checked_beyond_pi
+from tf_flowext._src.head.exchange import Exchange
+from tf_flowext._src.head.scores import class_scores
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch
+
+
+@dispatch.without_autograph
+def margin_softmax_loss(
+    embeddings: Any,
+    centers: Any,
+    labels: Any,
+    scale: Any = 64,
+    m1: Any = 1,
+    m2: Any = 0.5,
+    m3: Any = 0,
+    *,
+    beyond_pi: str = "held",
+) -> tf.Tensor:
+    """The ArcFace, CosFace or SphereFace loss of each example, fused from end to end.
+
+    It is the softmax cross-entropy of `scale` times the cosines between the rows of `embeddings`
+    and of `centers`, with `cos(m1 * θ + m2) - m3` for the label's cosine. Both get true gradients,
+    as do `scale` and the margins when they are tensors.
+
+    Args:
+        embeddings: Floats of shape `(batch, features)`, of any length.
+        centers: Floats of shape `(classes, features)`. One of the two may be in half precision
+            and the other in float32.
+        labels: int32 or int64, of shape `(batch,)`. A label of -1 gives a loss of 0.
+        scale: Positive. Like each margin, it is a scalar or has shape `(batch,)`.
+        m1: SphereFace's factor.
+        m2: ArcFace's angle, in radians.
+        m3: CosFace's offset.
+        beyond_pi: The formula at wide angles, as in `tf_flowext.PartialFC`. With `"cosine"` the
+            logits are `scale * combined_margin_loss(cosines, labels, m1, m2, m3)`.
+
+    Returns:
+        The losses, of shape `(batch,)`: float64 for float64 inputs, else float32.
+
+    Example:
+        >>> loss = margin_softmax_loss([[3.0, 3.0]], tf.eye(2), [0], scale=1, m2=0)
+        >>> round(float(loss[0]), 4)
+        0.6931
+    """
+    op = class_scores.OP
+    x = checks.tensor(op, "embeddings", embeddings, checks.FLOATS)
+    centers = checks.with_rank(
+        op, "centers", checks.tensor(op, "centers", centers, checks.FLOATS), 2
+    )
+    classes = checks.shape_of(centers)[0]
+    config = HeadConfig(classes, 1, scale, m1, m2, m3, checked_beyond_pi(op, beyond_pi, m1))
+    batch = engine.Batch.checked(op, x, labels, config.hyperparameters)
+    if checks.compute_dtype(centers.dtype) != batch.embeddings.dtype:
+        raise TypeError(
+            f"{op}: embeddings and centers must both be float64 or neither, "
+            f"got {x.dtype.name} and {centers.dtype.name}"
+        )
+    shape = [classes, checks.shape_of(batch.embeddings)[1]]
+    match = f"embeddings {tuple(batch.embeddings.shape)}"
+    centers = checks.with_shape(op, "centers", centers, shape, match)
+    shard = engine.Shard(centers, None, class_scores.ForwardPass.gradients)
+    return engine.forward(op, config, [shard], [batch], Exchange(), engine.Progress()).losses

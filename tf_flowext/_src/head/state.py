@@ -1,0 +1,180 @@
+"""The config and variables of a head that owns its centers, on the replicas of a strategy."""
+
+import functools
+import random
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_flowext._src import tf_seams
+from tf_flowext._src.head import margins, sampling
+from tf_flowext._src.head.config import HeadConfig, Hyperparameters
+from tf_flowext._src.head.replicas import OP, Replicas
+from tf_flowext._src.head.shard import ShardVariables, Slots, small_variable
+from tf_flowext._src.head.table import Table
+from tf_flowext._src.kernels import philox
+from tf_flowext._src.kernels.zeros import zeros
+from tf_flowext._src.sharding import layouts
+from tf_flowext._src.storage import store
+
+
+class State:
+    """A head's shards in this process, by replica id. There are none until the features are known.
+
+    Attributes:
+        variables: The shards' centers, in a list that lasts as long as the head.
+        slots: The state of the latest optimizer, which is the one that is saved.
+        omissions: How often a model has listed its trainable variables without these centers.
+        has_run_under_xla: Whether a step may have set `ShardVariables.bad_label`.
+        keeps_bad_label: Whether a caller clears that label, once it has raised for it.
+    """
+
+    def __init__(self, config: HeadConfig, dtype: tf.DType, name: str) -> None:
+        self.replicas = Replicas()
+        if config.num_classes < self.replicas.count:
+            raise ValueError(
+                f"{OP}: num_classes must be at least the {self.replicas.count} replicas, "
+                f"got {config.num_classes}"
+            )
+        self.config, self.dtype, self.path = config, dtype, f"{name}/centers"
+        self.features: int | None = None
+        self.shards: dict[int, ShardVariables] = {}
+        self.variables: list[tf.Variable] = []
+        self.slots = Slots()
+        self.omissions = 0
+        self.has_run_under_xla = self.keeps_bad_label = False
+        key = sampling.key_of(config)
+        self._key = random.getrandbits(63) if key is None else key
+        self._slots_by_optimizer: weakref.WeakKeyDictionary[Any, Slots] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    @property
+    def first(self) -> ShardVariables:
+        """A shard to read the shared variables from."""
+        if not self.shards:
+            raise ValueError(f"{OP}: it has no centers yet. Call it, or build((None, features))")
+        return next(iter(self.shards.values()))
+
+    def current(self) -> ShardVariables:
+        """The shard of the replica that runs this code."""
+        return self.shards[self.replicas.current()]
+
+    def create(self, features: int) -> None:
+        """Makes the shards, unless they exist. The centers do not depend on the replica count."""
+        if self.shards:
+            if features != self.features:
+                raise ValueError(
+                    f"{OP}: the centers have {self.features} features, but got {features}"
+                )
+            return
+        shape = self.config.centers_shape(features)
+        with tf.init_scope():
+            unbound = sampling.FirstCenters(self.config.initializer, sampling.key_of(self.config))
+            first = unbound.bound_to(self.path, shape, self.dtype)
+        key = (
+            philox.key_of(self._key, "centers") if first.seed is None else philox.key_of(first.seed)
+        )
+        draw = functools.partial(first.elements, philox.Stream(key), self.dtype)
+        shards = {}
+        for replica, device in self.replicas.devices.items():
+            span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
+            with tf_seams.eagerly_on(device):
+                sizes = (len(span), *shape[1:])
+                centers = tf_seams.keras_weight(zeros(sizes, self.dtype, device), self.path)
+                store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
+                shards[replica] = ShardVariables(
+                    span,
+                    centers,
+                    key=small_variable(self._key),
+                    draws=small_variable(0),
+                    norm_statistics=small_variable(margins.FIRST_NORM_STATISTICS, self.dtype),
+                    hyperparameters=small_variable(tuple(self.config.hyperparameters), self.dtype),
+                    bad_label=small_variable(-1),
+                )
+        self.features, self.shards = features, shards
+        self.variables += [shard.centers for shard in shards.values()]
+
+    def configure(self, name: str, value: Any) -> None:
+        """Changes one option, from the next step on."""
+        self.config = self.config.changed(OP, name, value)
+        for shard in self.shards.values():
+            with tf_seams.eagerly_on(shard.centers.device):
+                shard.hyperparameters.assign(tuple(self.config.hyperparameters))
+
+    def hyperparameters(self) -> Hyperparameters:
+        """This replica's hyperparameters, as tensors."""
+        return Hyperparameters(*tf.unstack(self.current().hyperparameters.read_value()))
+
+    @functools.cached_property
+    def table(self) -> Table:
+        """The centers over all the shards."""
+        _ = self.first
+        return self._table(self.variables)
+
+    def slot_table(self, name: str) -> Table:
+        """A slot of the latest optimizer over all the shards."""
+        return self._table([self.slots.of(shard).variables[name] for shard in self.shards.values()])
+
+    def _table(self, parts: Sequence[tf.Variable]) -> Table:
+        shape = (self.config.num_classes, *parts[0].shape[1:])
+        return Table(self.replicas, shape, [shard.span for shard in self.shards.values()], parts)
+
+    def owns(self, variable: Any) -> bool:
+        """Whether `variable` is the centers, in any of their forms."""
+        forms = (*self.variables, self.table, self.table.mirror) if self.shards else ()
+        return any(variable is form for form in forms)
+
+    def trained_variable(self) -> tf.Variable:
+        """The variable that this replica reads its centers from: the mirror, or else its shard."""
+        return self.current().centers if self.table.mirror is None else self.table.mirror
+
+    def whole_variable(self) -> tf.Variable:
+        """All the centers as one variable, for an optimizer that cannot go by rows.
+
+        On several replicas it is a mirror: a copy on each, which they read from then on.
+        """
+        if self.replicas.count == 1:
+            return self.first.centers
+        if self.table.mirror is None:
+            self.replicas.across(self._make_mirror)
+        return self.table.mirror
+
+    def _make_mirror(self) -> None:
+        with tf.init_scope():
+            value = self.table.read_value()
+            with self.replicas.strategy.scope():
+                only_first = tf.VariableAggregation.ONLY_FIRST_REPLICA
+                mirror = tf.Variable(value, name=f"{self.path}/", aggregation=only_first)
+        # Keras 3 reads these from each weight.
+        mirror.regularizer, mirror.path = None, self.path
+        self.table.mirror = mirror
+
+    def drop_mirror(self) -> None:
+        """Goes back to the shards alone."""
+        if self.shards and self.table.mirror is not None:
+            value, self.table.mirror = self.table.numpy(), None
+            self.table.assign(value)
+
+    def expect(self, optimizer: Any) -> None:
+        """Makes the state of `optimizer` the one that is saved and restored."""
+        if optimizer in self._slots_by_optimizer:
+            self.slots = self._slots_by_optimizer[optimizer]
+        elif self.slots.is_claimed:
+            self.slots = Slots()
+
+    def claim(self, optimizer: Any, names: Sequence[str], *, resumes: bool) -> Slots:
+        """The state of `optimizer`, for a step. A new one starts afresh.
+
+        Args:
+            resumes: Whether a new optimizer has taken steps before, and so gets the restored state.
+        """
+        if optimizer not in self._slots_by_optimizer:
+            is_its_own = resumes and self.slots.is_restored
+            self._slots_by_optimizer[optimizer] = self.slots if is_its_own else Slots()
+        self.slots = self._slots_by_optimizer[optimizer]
+        self.slots.is_claimed, self.slots.is_restored = True, False
+        self.slots.keep(names)
+        return self.slots

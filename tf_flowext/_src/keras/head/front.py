@@ -1,0 +1,178 @@
+"""What `tf_flowext.PartialFC` and its Keras layer share: the options, the centers and the step."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_flowext._src import tf_seams
+from tf_flowext._src.head import calling, stored
+from tf_flowext._src.head.config import HeadConfig
+from tf_flowext._src.head.replicas import OP
+from tf_flowext._src.head.state import State
+from tf_flowext._src.keras.head import step
+from tf_flowext._src.keras.head.optimizers import Settings
+from tf_flowext._src.native import dispatch
+
+
+class _Option:
+    """An attribute that reads one option of a head's config, and changes it if it can."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, head: "Front | None", owner: type | None = None) -> Any:
+        return self if head is None else getattr(head._state.config, self._name)
+
+    def __set__(self, head: "Front", value: Any) -> None:
+        # A schedule gives a tensor.
+        is_array = isinstance(value, np.ndarray) or hasattr(value, "numpy")
+        head._state.configure(self._name, np.asarray(value)[()] if is_array else value)
+
+
+class Front(tf_seams.SavedModelChildren):
+    """A mixin for a `tf.Module` or a Keras layer that is a head."""
+
+    num_classes = _Option()
+    sample_rate = _Option()
+    scale = _Option()
+    m1 = _Option()
+    m2 = _Option()
+    m3 = _Option()
+    beyond_pi = _Option()
+    margin_warmup_steps = _Option()
+    sub_centers = _Option()
+    interclass_threshold = _Option()
+    adaface_margin = _Option()
+    adaface_h = _Option()
+    adaface_momentum = _Option()
+    initializer = _Option()
+    l2 = _Option()
+    exclude_from_clipping = _Option()
+    seed = _Option()
+
+    name: str
+    trainable: bool
+
+    def _start(self, config: HeadConfig, dtype: tf.DType) -> None:
+        self._state = state = State(config, dtype, self.name)
+        # The attribute's name is part of each key in a checkpoint.
+        self._stored = tf_seams.Checkpointed(
+            lambda: dict(stored.entries(state)), lambda entries: stored.restore(state, entries)
+        )
+        # An enclosing `tf.Module` finds variables among the attributes. These must not be tracked.
+        vars(self)["_shards"] = state.variables
+
+    def _create(self, embeddings_shape: Any) -> None:
+        shape = tf.TensorShape(embeddings_shape)
+        if (shape.rank or 0) < 2 or not shape[-1]:
+            raise ValueError(
+                f"{OP}: embeddings must have shape (batch, features) or (batch, ..., features), "
+                f"with the features known, got {shape}"
+            )
+        self._state.create(shape[-1])
+
+    def _losses(self, embeddings: Any, labels: Any, training: bool, return_ranks: bool) -> Any:
+        outcome = calling.call(
+            self._state,
+            embeddings,
+            labels,
+            training=training,
+            trainable=self.trainable,
+            with_ranks=return_ranks,
+        )
+        return (outcome.losses, outcome.ranks) if return_ranks else outcome.losses
+
+    @dispatch.without_autograph
+    def minimize(
+        self, optimizer: Any, loss: Callable[[], tf.Tensor], variables: Iterable[Any] | None = None
+    ) -> tf.Tensor:
+        """Takes one training step, and returns the loss. Where it can, the kernel updates the rows.
+
+        Args:
+            optimizer: A Keras optimizer. The head keeps the centers' share of its state.
+            loss: A function of no arguments that calls the head, and any other heads, and returns
+                the loss. A loss scale is applied here.
+            variables: What to train besides the heads' centers. The default is every trainable
+                variable that `loss` uses.
+        """
+        if not callable(loss):
+            raise TypeError(f"{OP}: loss must be a function that computes the loss, got {loss!r}")
+        listed = None if variables is None else list(variables)
+        return step.minimize(
+            optimizer, [self._state], loss, None if listed is None else lambda: listed
+        )
+
+    @dispatch.without_autograph
+    def apply_gradients(
+        self, optimizer: Any, gradients: Any, others: Iterable[tuple[Any, Any]] | None = None
+    ) -> None:
+        """Updates the rows of the centers that have a gradient, as `optimizer` would.
+
+        Args:
+            optimizer: A Keras optimizer. The head keeps the centers' share of its state.
+            gradients: `tape.gradient(loss, head.trainable_variables)`, scaled or not as
+                `optimizer.apply_gradients` would take them.
+            others: Pairs of a gradient and a variable, for `optimizer` to apply in the same step.
+                They then share a global norm and a dynamic loss scale with the centers. Without
+                them `optimizer` is only read, and a schedule follows the head's own updates.
+        """
+        settings, state = Settings(optimizer), self._state
+        if others is None and (settings.skips_overflow or settings.rule is None):
+            cause = "a dynamic loss scale skips a step for all variables or none"
+            if settings.rule is None:
+                cause = f"this {type(settings.inner).__name__} updates the centers in its own step"
+            raise ValueError(f"{OP}: {cause}, so pass the rest as others=zip(gradients, variables)")
+        given = list(gradients) if isinstance(gradients, list | tuple) else [gradients]
+        if len(given) != len(self.trainable_variables) or any(g is None for g in given):
+            raise ValueError(
+                f"{OP}: gradients must be tape.gradient(loss, head.trainable_variables), for a loss "
+                f"that the head computed under the tape; got {gradients!r}"
+            )
+        rows = step.shard_gradient(state, given[0]) if given else None
+        step.apply(settings, {state: rows}, None if others is None else list(others))
+
+    @property
+    def centers(self) -> Any:
+        """All the centers: `(classes, features)`, or `(classes, sub_centers, features)`.
+
+        On one replica this is the variable. On several it has `shape`, `numpy()` and `assign()`.
+        """
+        state = self._state
+        return state.first.centers if state.replicas.count == 1 else state.table
+
+    @property
+    def variables(self) -> Sequence[Any]:
+        """A list of `centers`, once they exist."""
+        return [self.centers] if self._state.shards else []
+
+    @property
+    def trainable_variables(self) -> Sequence[tf.Variable]:
+        """The sources for a tape: the replica's own shard inside `strategy.run`, else all here."""
+        state = self._state
+        if not (self.trainable and state.shards):
+            return []
+        is_outside = state.replicas.running() is None
+        if state.table.mirror is not None:
+            return [state.table.mirror]
+        return list(state.variables) if is_outside else [state.current().centers]
+
+    @property
+    def non_trainable_variables(self) -> Sequence[Any]:
+        """A list of `centers` if the head is frozen."""
+        return [] if self.trainable else self.variables
+
+    def saved_model_children(self, children: dict[str, Any]) -> dict[str, Any]:
+        # A SavedModel restores inside a graph, where only variables can be assigned.
+        children.pop("_stored", None)
+        for index, shard in self._state.shards.items():
+            variables = {name: x for name, x in vars(shard).items() if isinstance(x, tf.Variable)}
+            children |= {f"{name}_{index}": variable for name, variable in variables.items()}
+        return children
+
+    def _entries(self) -> dict[str, np.ndarray]:
+        return {name: value.numpy() for name, value in stored.entries(self._state)}
+
+    def __setstate__(self, entries: dict[str, np.ndarray]) -> None:
+        stored.restore(self._state, entries)

@@ -1,0 +1,190 @@
+"""The losses and metrics that a `PartialFCModel` is compiled with: its heads', and ordinary ones."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_flowext._src.base import arguments
+from tf_flowext._src.head import calling
+from tf_flowext._src.keras import base
+from tf_flowext._src.keras.head.layer import PartialFC
+from tf_flowext._src.keras.head.metrics import OP, Accuracies, Mean
+from tf_flowext._src.keras.head.outputs import ONLY, Outputs
+
+
+class Data(NamedTuple):
+    """A batch's targets, outputs and weights, as Keras hands them over."""
+
+    y: Any
+    y_pred: Any
+    sample_weight: Any
+
+
+class _Scored(NamedTuple):
+    """One head's result on this replica's examples. `count` is the global batch's labels."""
+
+    share: tf.Tensor
+    count: tf.Tensor
+    ranks: tf.Tensor | None
+    weights: tf.Tensor
+
+
+@dataclasses.dataclass
+class _Pending:
+    """What `Objective.loss` leaves for the metrics of the same step."""
+
+    scored: dict[str, _Scored] = dataclasses.field(default_factory=dict)
+    total: tf.Tensor | None = None
+
+
+class Objective:
+    """Each task's loss and metrics. Being a plain object, it keeps them out of `model.weights`.
+
+    A loss here is this replica's share of the global batch's, as Keras's `compute_loss` gives it.
+    """
+
+    def __init__(
+        self, heads: Mapping[str, PartialFC], outputs: Outputs, config: dict[str, Any]
+    ) -> None:
+        """`config` holds `compile`'s `loss`, `loss_weights`, `metrics` and `weighted_metrics`."""
+        self.config, self._heads, self._outputs = config, heads, outputs
+        self._replicas = next(iter(heads.values()))._state.replicas
+        losses, weights, plain, weighted = (outputs.by_name(*each) for each in config.items())
+        if outputs.is_single and (losses or weights):
+            raise ValueError(
+                f"{OP}: the head is the loss, so compile without one; got {(losses or weights)[ONLY]!r}"
+            )
+        is_for_all = not isinstance(config["loss"], Mapping | list | tuple)
+        for name in losses.keys() & heads.keys():
+            if not is_for_all:
+                raise ValueError(
+                    f"{OP}: the head is the loss of {name!r}, but got {losses[name]!r} for it"
+                )
+            del losses[name]
+        self._weights = {
+            name: arguments.number(OP, "loss_weights", x) for name, x in weights.items()
+        }
+        self._loss = Mean(name="loss")
+        self._losses = {
+            name: Mean(name=f"{name}_loss") for name in sorted({*heads, *losses} - {ONLY})
+        }
+        self._accuracies = {
+            name: Accuracies(f"{name}_" if name else "", plain.get(name), weighted.get(name))
+            for name in heads
+        }
+        # An empty model for each other output has Keras resolve and compute its loss and metrics.
+        self._ordinary = {}
+        for name in sorted({*losses, *plain, *weighted} - heads.keys()):
+            lists = [
+                tf.nest.flatten(each[name]) if name in each else None for each in (plain, weighted)
+            ]
+            self._ordinary[name] = task = keras.Model(name="task")
+            task.compile("sgd", losses.get(name), metrics=lists[0], weighted_metrics=lists[1])
+        self._pending: dict[int, _Pending] = {}
+
+    @property
+    def means(self) -> list[Mean]:
+        """The running losses, and then the heads' accuracies."""
+        accuracies = (mean for each in self._accuracies.values() for mean in each.means)
+        return [self._loss, *self._losses.values(), *accuracies]
+
+    def ordinary_results(self) -> dict[str, Any]:
+        """The metrics of the outputs that have no head."""
+        return {
+            f"{name}_{key}": value
+            for name, task in self._ordinary.items()
+            if task.built
+            for key, value in task.get_metrics_result().items()
+            if key != "loss"
+        }
+
+    def reset_ordinary(self) -> None:
+        """Restarts the metrics of the outputs that have no head."""
+        for task in self._ordinary.values():
+            task.reset_metrics()
+
+    def forget(self) -> None:
+        """Drops what a step that recorded no metrics has left."""
+        self._pending.pop(self._replicas.running() or 0, None)
+
+    def loss(self, data: Data, penalties: Sequence[tf.Tensor], *, training: bool) -> tf.Tensor:
+        """The weighted sum of the tasks' losses, with the layers' `penalties`."""
+        scored = {name: self._score(name, data, training) for name in self._heads}
+        shares = {name: each.share for name, each in scored.items()}
+        dtype, (own, size) = next(iter(shares.values())).dtype, self._batch_sizes(data)
+        for name in self._losses:
+            if name in self._ordinary:
+                shares[name] = tf.cast(
+                    self._ordinary[name].compute_loss(None, *self._of(name, data)), dtype
+                )
+            count = scored[name].count if name in scored else size
+            self._losses[name].add(self._replicas.total(shares[name]), count)
+        total = tf.add_n([self._weights.get(name, 1.0) * share for name, share in shares.items()])
+        for penalty in penalties:
+            total += tf.reduce_sum(tf.cast(penalty, dtype)) * tf.cast(
+                tf.math.divide_no_nan(own, size), dtype
+            )
+        self._pending[self._replicas.current()] = _Pending(scored, total)
+        return total
+
+    def record_loss(self, data: Data, total: tf.Tensor) -> None:
+        """Adds a step's loss, in place of the one that `loss` gave."""
+        pending = self._pending.get(self._replicas.current(), _Pending())
+        count = pending.scored[ONLY].count if ONLY in pending.scored else self._batch_sizes(data)[1]
+        self._loss.add(self._replicas.total(tf.reduce_sum(total)), count)
+        pending.total = None
+
+    def record_metrics(self, data: Data) -> None:
+        """Adds a step's metrics. A head that `loss` has not just scored is scored now."""
+        pending = self._pending.get(self._replicas.current(), _Pending())
+        if pending.total is not None:
+            self.record_loss(data, pending.total)
+        self.forget()
+        for name, accuracies in self._accuracies.items():
+            if accuracies.means:
+                scored = pending.scored.get(name) or self._score(name, data, training=False)
+                accuracies.record(self._replicas, scored.ranks, scored.weights)
+        for name, task in self._ordinary.items():
+            task.compute_metrics(None, *self._of(name, data))
+            task.built = True
+
+    def _of(self, name: str, data: Data) -> Data:
+        """The part of `data` that is for one output."""
+        if data.y is None:
+            raise ValueError(
+                f"{OP}: fit and evaluate need integer labels, as y or in (x, y) batches"
+            )
+        y, y_pred = (
+            self._outputs.pick("y", data.y, name),
+            self._outputs.pick("the backbone", data.y_pred, name),
+        )
+        return Data(y, y_pred, self._outputs.by_name("sample_weight", data.sample_weight).get(name))
+
+    def _score(self, name: str, data: Data, training: bool) -> _Scored:
+        head, (y, y_pred, sample_weight) = self._heads[name], self._of(name, data)
+        embeddings, labels = calling.checked(head._state, y_pred, y)
+        if labels.shape.rank > 1:
+            labels = tf.where(base.mask_of(y_pred), labels, tf.constant(-1, labels.dtype))
+        outcome = calling.call(
+            head._state,
+            embeddings,
+            labels,
+            training=training,
+            trainable=head.trainable,
+            with_ranks=bool(self._accuracies[name].means),
+        )
+        dtype = outcome.losses.dtype
+        weights = base.example_weights(
+            OP, 1 if sample_weight is None else sample_weight, labels, dtype
+        )
+        count = tf.math.count_nonzero(tf.not_equal(outcome.all_labels, -1), dtype=dtype)
+        share = tf.math.divide_no_nan(tf.reduce_sum(outcome.losses * weights), count)
+        return _Scored(share, count, outcome.ranks, weights)
+
+    def _batch_sizes(self, data: Data) -> tuple[tf.Tensor, tf.Tensor]:
+        """The examples of this replica and of all, as floats."""
+        own = tf.cast(tf.shape(tf.nest.flatten(data.y_pred)[0])[0], tf.float32)
+        return own, self._replicas.total(own)

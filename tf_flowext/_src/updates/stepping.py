@@ -1,0 +1,53 @@
+"""One step of a rule on one variable and its state, over the rows that a gradient covers."""
+
+from collections.abc import Callable, Mapping
+
+import tensorflow as tf
+
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.updates import rules, storage
+
+# From the weights before the step, a tensor of their shape.
+OfWeights = Callable[[tf.Tensor], tf.Tensor]
+
+
+def apply_rule(
+    rule: rules.Rule,
+    variable: tf.Variable,
+    state: Mapping[str, tf.Variable],
+    gradient: storage.Gradient,
+    step_size: tf.Tensor,
+    *,
+    l2: tf.Tensor | None = None,
+    decay: OfWeights | None = None,
+    only_if: tf.Tensor | None = None,
+) -> None:
+    """Updates `variable` and its `state`.
+
+    Args:
+        step_size: The result of `rule.rate`.
+        l2: The factor of the weights that is added to the gradient.
+        decay: What to subtract from the weights, beside the rule's own change.
+        only_if: A boolean scalar. If it is false, nothing changes.
+    """
+    dtype = checks.compute_dtype(variable.dtype)
+    rows = {name: gradient.rows if name in rule.slots else None for name in state}
+    before = {name: tf.cast(storage.read(slot, rows[name]), dtype) for name, slot in state.items()}
+    weights, values = (
+        tf.cast(storage.read(variable, gradient.rows), dtype),
+        tf.cast(gradient.values, dtype),
+    )
+    if l2 is not None:
+        values += l2 * weights
+    new, after = rule.apply(
+        weights, *rule.direction(values, before), rules.Step(tf.cast(step_size, dtype))
+    )
+    if decay:
+        new -= decay(weights)
+
+    def kept(changed: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
+        return changed if only_if is None else tf.where(only_if, changed, old)
+
+    storage.write(variable, gradient.rows, kept(new, weights))
+    for name, slot in state.items():
+        storage.write(slot, rows[name], kept(after[name], before[name]))
