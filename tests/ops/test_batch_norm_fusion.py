@@ -1,6 +1,7 @@
 """A job folds the sum and the ReLU after a batch norm into it, and nothing else changes."""
 
 import collections
+import inspect
 
 import numpy as np
 import pytest
@@ -12,7 +13,6 @@ from tests.kernels import batch_norm_reference as reference
 from tests.ops.jobs import differentiated, job_of, normal
 from tests.support import assert_close, keeper, plain_sgd, stored, variable
 from tf_flowext._src import tf_seams
-from tf_flowext._src.jobs.core import session
 from tf_flowext._src.native import cuda_library
 from tf_flowext._src.sharding import traffic
 
@@ -152,8 +152,8 @@ def test_stock_ops_stand_in(how, obstacle, monkeypatch):
 
 def test_a_residual_network_in_nchw_transposes_only_its_input_and_filters(monkeypatch):
     monkeypatch.setattr(tf_seams, "uses_onednn", lambda: True)
-    job_steps.flow_job(job_steps.Workload((2, 3, 16, 16), 4, widths=(8,), depths=(2,)))
-    job = session.default().pending["train"]
+    step = job_steps.flow_job(job_steps.Workload((2, 3, 16, 16), 4, widths=(8,), depths=(2,)))
+    job = inspect.getclosurevars(step).nonlocals["train"]
     found = counts(job)
     assert found["Transpose"] == 1 + 2 * found["Conv2D"]
     assert found["FlowextBatchNorm"] == found["FlowextBatchNormGrad"] == found["Conv2D"] == 9

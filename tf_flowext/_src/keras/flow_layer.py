@@ -10,9 +10,11 @@ import tensorflow as tf
 
 from tf_flowext._src.jobs.core import blob
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.function_config import Options
-from tf_flowext._src.jobs.core.session import Session
-from tf_flowext._src.jobs.core.variables import Use
+from tf_flowext._src.jobs.core.options import Options
+from tf_flowext._src.jobs.core.session_state import Session
+from tf_flowext._src.jobs.core.variables import VARIABLES, Use
+from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, WATCHERS
+from tf_flowext._src.jobs.train.optimizers import LOSSES
 from tf_flowext._src.keras import base
 from tf_flowext._src.sharding import layouts
 from tf_flowext._src.sharding.placement import Placement
@@ -131,7 +133,7 @@ class FlowLayer(base.Layer):
         def both_modes(*tensors: tf.Tensor) -> None:
             for is_training in (True, False):
                 _, trace = self._run(session, tensors, is_training)
-                for name, each in trace.variables.items():
+                for name, each in trace[VARIABLES].items():
                     uses.setdefault(name, each.use)
 
         tf.function(both_modes, autograph=False).get_concrete_function(*specs)
@@ -162,7 +164,7 @@ class FlowLayer(base.Layer):
         with trace.active():
             blobs = [blob.from_tensor(_floats_as(self.variable_dtype, x)) for x in inputs]
             results = self.function(*blobs, **self.arguments)
-            if trace.losses or trace.watchers or trace.diff_watchers:
+            if any((trace[LOSSES], trace[WATCHERS], trace[DIFF_WATCHERS])):
                 raise ValueError(
                     f"{_OP}: the function of {self.name!r} calls minimize, add_loss or watch, which "
                     "need a job; return the blob, and give Keras the loss"

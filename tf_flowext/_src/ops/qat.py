@@ -21,13 +21,15 @@ from tf_flowext._src.jobs.core import channels, deferred, scopes, variables
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value, apply
 from tf_flowext._src.jobs.core.blob import Blob, Origin, Repeated, Twin, as_blob
-from tf_flowext._src.jobs.io.watch import Watcher
+from tf_flowext._src.jobs.io.watch import WATCHERS, Watcher
 from tf_flowext._src.ops import observers
 from tf_flowext._src.ops.elementwise import each
 from tf_flowext._src.ops.quantization import Encoding, rounded
 from tf_flowext._src.storage import initializers
 
 _OP = "enable_qat"
+# The unobserved range that the job has warned of. One warning stands for all of its ranges.
+_REPORTED = tracing.Slot[list[str]](list)
 # The kinds of op that each target runs on integers.
 _KINDS = {
     "": {"convolution", "matmul", "pool", "sum"},
@@ -223,9 +225,9 @@ def _is_observing() -> list[Blob]:
 
 
 def _warn_if_unobserved(name: str, high: Blob) -> None:
-    """Only a call can tell, because a checkpoint may be loaded after the trace."""
+    """Warns of a range that is still 0 at a call. A checkpoint may be loaded after the trace."""
     trace = tracing.require(_OP)
-    job, reported = trace.job, trace.memo.setdefault(_OP, [])
+    job, reported = trace.job, trace[_REPORTED]
 
     def check(value: np.ndarray) -> None:
         if not reported and not value.any():
@@ -235,7 +237,7 @@ def _warn_if_unobserved(name: str, high: Blob) -> None:
                 "train job with enable_qat first, or load the checkpoint of one"
             )
 
-    trace.watchers.append(Watcher(high, check))
+    trace[WATCHERS].append(Watcher(high, check))
 
 
 def _result(kernel: _Kernel, stage: str, raw: Blob) -> Blob:

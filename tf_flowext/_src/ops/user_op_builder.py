@@ -8,7 +8,7 @@ from tf_flowext._src.base import arguments
 from tf_flowext._src.jobs.core import operands
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value
-from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.blob import NAMED, Blob
 from tf_flowext._src.ops import user_op_built_ins, user_op_types  # noqa: F401
 from tf_flowext._src.ops.user_op_types import OpType, Slots
 
@@ -96,7 +96,7 @@ class UserOp:
         self._results = self.kind.run(self.inputs, self.attributes, self.outputs)
         for first in self.RemoteBlobList()[:1]:
             if isinstance(first, Blob) and (trace := tracing.current()):
-                trace.named.setdefault(trace.full_name(self.name), first)
+                trace[NAMED].setdefault(trace.full_name(self.name), first)
         return self
 
     def RemoteBlobDict(self) -> dict[str, list[Value]]:

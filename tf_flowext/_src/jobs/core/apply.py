@@ -41,7 +41,7 @@ def public(function: _Function) -> _Function:
         if trace := tracing.current():
             calls.record(trace, function, args, kwargs, result)
             if name and isinstance(result, Blob):
-                trace.named.setdefault(trace.full_name(name), result)
+                trace[blob.NAMED].setdefault(trace.full_name(name), result)
         return result
 
     return cast(_Function, dispatch.without_autograph(op))
@@ -79,7 +79,7 @@ def apply_to_parts(
     rule: Rule | None = None,
     bounds: Callable[..., Sequence[Dims]] | None = None,
 ) -> Any:
-    """As `apply`, for a `function(part, *tensors)` that needs to know where its shards lie."""
+    """Computes `function(part, *tensors)` as `apply` would. `part` says where the shards lie."""
     if counts := {len(x.frames) for x in inputs if isinstance(x, Repeated)}:
         again = functools.partial(apply_to_parts, op, function, rule=rule, bounds=bounds)
         return _on_each_frame(op, again, inputs, counts)

@@ -80,7 +80,7 @@ class Blob:
 
     @property
     def value(self) -> Sharded:
-        """The shards. Only the job that made the blob may ask."""
+        """The blob's shards. Only the job that made the blob may ask."""
         trace = tracing.current()
         if trace is None:
             raise RuntimeError(
@@ -107,22 +107,22 @@ class Blob:
 
     @property
     def dtype(self) -> tf.DType:
-        """The type of its elements."""
+        """The type of the blob's elements."""
         return self._value.dtype
 
     @property
     def is_dynamic(self) -> bool:
-        """Whether its shape can change from call to call."""
+        """Whether the blob's shape can change from call to call."""
         return self._value.bound is not None or None in self.dims
 
     @property
     def parallel_size(self) -> int:
-        """The number of devices that hold it."""
+        """The number of devices that hold the blob."""
         return len(self._value.placement)
 
     @property
     def split_axis(self) -> int:
-        """The axis on which it is split, or `flow.INVALID_SPLIT_AXIS`."""
+        """The axis on which the blob is split, or `flow.INVALID_SPLIT_AXIS`."""
         axes = (level.axis for level in self._value.layout if isinstance(level, layouts.Split))
         return next(axes, distributing.INVALID_SPLIT_AXIS)
 
@@ -134,7 +134,7 @@ class Blob:
     @property
     def logical_blob_name(self) -> str:
         """A name by which `CustomScheduler` and `train_step_lbn` can find this blob."""
-        named = self._trace.named
+        named = self._trace[NAMED]
         name = next((name for name, blob in named.items() if blob is self), f"Blob_{len(named)}")
         named[name] = self
         return f"{name}/out"
@@ -156,7 +156,7 @@ class Blob:
         return self.with_distribute(distributing.broadcast())
 
     def numpy(self, rank: int | None = None) -> np.ndarray:
-        """Under `enable_eager_execution`, its value, or the part that one device holds."""
+        """Under `enable_eager_execution`, the blob's value, or the part that one device holds."""
         if not hasattr(self._value.shards[0], "numpy"):
             raise RuntimeError(
                 f"{self!r} has no value while the job is traced: return it, use flow.watch, "
@@ -169,7 +169,7 @@ class Blob:
         return self.parallel_size
 
     def numpy_list(self) -> list[np.ndarray]:
-        """Under `enable_eager_execution`, a list with its value."""
+        """Under `enable_eager_execution`, a list with the blob's value."""
         return [self.numpy()]
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
@@ -216,6 +216,10 @@ class Blob:
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
 
 
+# The blobs that can be found by their op's name.
+NAMED = tracing.Slot[dict[str, Blob]](dict)
+
+
 class Repeated(Blob):
     """A blob that takes several values, one after another, within a call. Ops run on each."""
 
@@ -229,6 +233,11 @@ class Repeated(Blob):
             f"{self!r} takes {len(self.frames)} values in each call; "
             "join them with flow.acc or flow.pack first"
         )
+
+
+def find_named(trace: tracing.Trace, logical_blob_name: str) -> Blob | None:
+    """The job's blob called `"<op's name>/out"`, if it has one."""
+    return trace[NAMED].get(logical_blob_name.rsplit("/", 1)[0])
 
 
 def from_tensor(tensor: tf.Tensor) -> Blob:

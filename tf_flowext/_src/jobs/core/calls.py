@@ -31,13 +31,17 @@ class Call:
 
     @functools.cached_property
     def arguments(self) -> Mapping[str, Any]:
-        """By name and in the signature's order, with the defaults."""
+        """The call's arguments by name and in the signature's order, with the defaults."""
         bound = inspect.signature(self.function).bind(*self.args, **self.kwargs)
         bound.apply_defaults()
         return bound.arguments
 
     def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
+
+
+# The `flow.*` ops that have returned, if the job has a graph.
+CALLS = tracing.Slot[list[Call]](list)
 
 
 def record(
@@ -51,7 +55,7 @@ def record(
     blobs = result if isinstance(result, tuple) else (result,)
     if trace.graph and all(type(x) is Blob for x in blobs):
         values = [x.value for x in blobs]
-        trace.calls.append(Call(function, args, kwargs, values, trace.scope, dispatch.setting()))
+        trace[CALLS].append(Call(function, args, kwargs, values, trace.scope, dispatch.setting()))
 
 
 def replaceable(x: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The settings of one job."""
+"""`flow.FunctionConfig`: checks a job's settings, and stores them in its `Options`."""
 
 import copy
 import dataclasses
@@ -10,47 +10,12 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments, coverage
 from tf_flowext._src.jobs.core import scopes
+from tf_flowext._src.jobs.core.options import Options
 from tf_flowext._src.storage import initializers
-from tf_flowext._src.tensorrt.settings import JobOptions
-
-
-@dataclasses.dataclass(frozen=True)
-class QatOptions:
-    """The settings of quantisation-aware training."""
-
-    enabled: bool = False
-    per_channel_weights: bool = False
-    symmetric: bool = True
-    momentum: float = 0.95
-    stop_update_after: int | None = None
-    target_backend: str = ""
-
-
-@dataclasses.dataclass
-class Options:
-    """What a `FunctionConfig` has been told. A job keeps a copy."""
-
-    dtype: tf.DType = tf.float32
-    initializer: Any = None
-    view: scopes.ViewScope | None = None
-    placement: scopes.PlacementScope | None = None
-    mixed_precision: bool = False
-    row_wise: tuple[str, ...] = ()
-    fuses_head: bool = True
-    xla: bool = False
-    tensorrt: JobOptions = dataclasses.field(default_factory=JobOptions)
-    qat: QatOptions = QatOptions()
-    accumulation_steps: int = 1
-    # The older training settings, by name.
-    train: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def copy(self) -> "Options":
-        """A copy that later settings do not change."""
-        return dataclasses.replace(self, train=dict(self.train))
 
 
 class _Settings:
-    """Options are set by calling them. Any other attribute is an error, or does nothing."""
+    """A group of options, each set by a call. Any other attribute is an error, or does nothing."""
 
     _path = "FunctionConfig"
     options: Options
@@ -67,7 +32,7 @@ class _Settings:
 
 
 class TrainSettings(_Settings):
-    """`FunctionConfig.train`. But for accumulation, it is the older form of `flow.optimizer`."""
+    """`FunctionConfig.train`: gradient accumulation, and the older form of `flow.optimizer`."""
 
     _path = "FunctionConfig.train"
 
@@ -215,7 +180,7 @@ class FunctionConfig(_Settings):
         """`flow.scope.consistent_view()`, the default, or `flow.scope.mirrored_view()`."""
         if not isinstance(value, scopes.ViewScope):
             raise TypeError(f"default_logical_view: pass a flow.scope.*_view(), got {value!r}")
-        self.options.view = value
+        self.options.is_mirrored = value.is_mirrored
 
     default_distribute_strategy = default_logical_view
 
@@ -225,7 +190,7 @@ class FunctionConfig(_Settings):
             raise TypeError(
                 f"default_placement_scope: pass a flow.scope.placement(), got {value!r}"
             )
-        self.options.placement = value
+        self.options.placement = value.request
 
     def enable_auto_mixed_precision(self, value: bool = True) -> None:
         """Computes matrix products and convolutions, and the safe ops after them, in float16.

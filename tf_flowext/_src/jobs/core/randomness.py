@@ -11,6 +11,9 @@ from tf_flowext._src.sharding import rules
 from tf_flowext._src.sharding.execute import Part
 from tf_flowext._src.sharding.layouts import Dims
 
+# The job's Philox key and its number of earlier calls, once an op has asked for a stream.
+_STATE = tracing.Slot[list[tf.Tensor]](list)
+
 
 def stream(op: str, seed: Any = None) -> philox.Stream:
     """In a job, a stream that moves on with each call. Ops with one `seed` get the same one.
@@ -20,14 +23,14 @@ def stream(op: str, seed: Any = None) -> philox.Stream:
     trace = tracing.current()
     if trace is None:
         return philox.stream_for(op, seed)
-    if "random" not in trace.memo:
+    if not trace[_STATE]:
         name = f"System-Random-{trace.job}"
         state = variables.state(name, (2,), tf.int64, [philox.fresh_key(name), 0]).shards[0]
         # An op inside `tf.cond` may be the first to ask, but the state belongs to the whole job.
         with trace.outermost():
-            trace.memo["random"] = tf.unstack(state.read_value())
+            trace[_STATE] = tf.unstack(state.read_value())
         trace.write(op, name, lambda: state.assign_add([0, 1], read_value=False))
-    key, calls = trace.memo["random"]
+    key, calls = trace[_STATE]
     if seed is None:
         return philox.Stream(key, calls).fork(trace.count("random"))
     seeded = philox.stream_for(op, seed)
@@ -35,7 +38,7 @@ def stream(op: str, seed: Any = None) -> philox.Stream:
 
 
 def for_part(source: philox.Stream, part: Part) -> philox.Stream:
-    """In the mirrored view each device has a stream of its own."""
+    """The stream of one device, which in the mirrored view is a fork of `source`."""
     return source.fork("replica", part.rank) if part.is_mirrored and part.rank else source
 
 

@@ -1,74 +1,20 @@
-"""The jobs, variables and settings that `clear_default_session` drops."""
-
-from __future__ import annotations
+"""The default session: locking it, building its jobs, reaching its variables and clearing it."""
 
 import contextlib
-import dataclasses
 import gc
 import math
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from absl import logging
 
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.sharding.resources import Resources
+from tf_flowext._src.jobs.core.session_state import Build, Session
 from tf_flowext._src.storage import loading
 from tf_flowext._src.storage.store import Variable
 
-if TYPE_CHECKING:
-    from tf_flowext._src.jobs.run.job import Job
-
 _Module = TypeVar("_Module")
 _ELEMENTS_WORTH_COLLECTING = 1 << 22
-
-
-@dataclasses.dataclass(eq=False)
-class Session:
-    """One set of jobs and the variables that they share.
-
-    Attributes:
-        pending: The jobs that have yet to be traced, by name, in the order of their definition.
-        legacy_model_io: Whether `train.CheckPoint` may return variables to their first values.
-    """
-
-    resources: Resources = dataclasses.field(default_factory=Resources)
-    variables: dict[str, Variable] = dataclasses.field(default_factory=dict)
-    pending: dict[str, Job] = dataclasses.field(default_factory=dict)
-    modules: dict[tuple[str, str], Any] = dataclasses.field(default_factory=dict)
-    releases: list[Callable[[], None]] = dataclasses.field(default_factory=list)
-    legacy_model_io: bool = False
-    _lock: Any = dataclasses.field(default_factory=threading.RLock)
-
-    @property
-    def lock(self) -> contextlib.AbstractContextManager[Any]:
-        """Held while a job is traced or run, so that each step is whole. It is reentrant.
-
-        A job's function holds it already, even when a cluster runs that in another thread. This is
-        the built-in lock itself: Ctrl-C could land inside a wrapper, and leave it held.
-        """
-        return contextlib.nullcontext() if tracing.current() else self._lock
-
-    def start(self, caller: Job | None = None) -> None:
-        """Traces the pending jobs. Only the `caller`'s error is raised: each other's is at its call."""
-        with self.lock:
-            while self.pending and not _is_eager:
-                # After Ctrl-C the job is still pending, or a checkpoint would miss its variables.
-                name, job = next(iter(self.pending.items()))
-                try:
-                    _ = job._built or job._build()
-                except Exception as error:
-                    self._settle(name, job)
-                    if job is caller:
-                        raise
-                    logging.warning("tf_flowext: job %r cannot be built: %s", name, error)
-                self._settle(name, job)
-
-    def _settle(self, name: str, job: Job) -> None:
-        if self.pending.get(name) is job:
-            del self.pending[name]
-
 
 _default = Session()
 _is_eager = False
@@ -79,12 +25,50 @@ def default() -> Session:
     return _default
 
 
+def locked(session: Session) -> contextlib.AbstractContextManager[object]:
+    """The session's reentrant lock, held while a job is traced or run so that each step is whole.
+
+    A job's function holds it already, even when a cluster runs that in another thread. This is
+    the built-in lock itself: Ctrl-C could land inside a wrapper, and leave it held.
+    """
+    return contextlib.nullcontext() if tracing.current() else session.mutex
+
+
+def build_pending(session: Session, caller: Build | None = None) -> None:
+    """Traces the session's pending jobs, in order.
+
+    Args:
+        session: The session that the jobs have joined.
+        caller: The build callback of the job that is being called. Only its error is raised here:
+            another job's is logged, and raised when that job is called.
+    """
+    with locked(session):
+        while session.pending and not _is_eager:
+            # After Ctrl-C the job is still pending, or a checkpoint would miss its variables.
+            name, build = next(iter(session.pending.items()))
+            try:
+                build()
+            except Exception as error:
+                _remove_pending(session, name, build)
+                # A bound method is a new object at each look-up, so `is` would never hold.
+                if build == caller:
+                    raise
+                logging.warning("tf_flowext: job %r cannot be built: %s", name, error)
+            _remove_pending(session, name, build)
+
+
+def _remove_pending(session: Session, name: str, build: Build) -> None:
+    """Removes a pending job, unless a later job of that name has taken its place."""
+    if session.pending.get(name) is build:
+        del session.pending[name]
+
+
 def clear_default_session() -> None:
     """Waits for running jobs, then drops all jobs, variables and `flow.config` device counts."""
     global _default
     _outside_jobs("clear_default_session")
     old = _default
-    with old.lock:
+    with locked(old):
         _default = Session()
         elements = sum(math.prod(each.shape) for each in old.variables.values())
         for release in old.releases:
@@ -99,7 +83,7 @@ def clear_default_session() -> None:
 
 def sync_default_session() -> None:
     """Waits for a job that another thread is running. A thread's own calls are already done."""
-    with _default.lock:
+    with locked(_default):
         pass
 
 
@@ -170,8 +154,8 @@ def paused(op: str, needs_variables: bool = False) -> Iterator[dict[str, Variabl
     """Gives the variables that a checkpoint holds. No other thread runs a job during the block."""
     _outside_jobs(op)
     current = _default
-    with current.lock:
-        current.start()
+    with locked(current):
+        build_pending(current)
         if needs_variables and current.pending and not current.variables:
             raise RuntimeError(
                 f"{op}: there are no variables yet, because an eager job makes them in its first "

@@ -1,26 +1,34 @@
 """The record of one run of a job's Python function."""
 
-from __future__ import annotations
-
+import collections
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any, Generic, TypeVar, cast
 
 import tensorflow as tf
 
+from tf_flowext._src.jobs.core.options import Options
+from tf_flowext._src.jobs.core.session_state import Session
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.tf_seams import custom_gradients
 
-if TYPE_CHECKING:
-    from tf_flowext._src.jobs.core.blob import Blob
-    from tf_flowext._src.jobs.core.calls import Call
-    from tf_flowext._src.jobs.core.function_config import Options
-    from tf_flowext._src.jobs.core.session import Session
-    from tf_flowext._src.jobs.core.variables import VariableBlob
-    from tf_flowext._src.jobs.io.watch import Watcher
-    from tf_flowext._src.jobs.train.optimizers import Training
+_T = TypeVar("_T")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Slot(Generic[_T]):
+    """The typed key of a value that a module keeps in each trace, as `trace[slot]`.
+
+    The module that knows the value's type defines the slot, so this one need not import it:
+    `CALLS = Slot[list[Call]](list)`.
+
+    Attributes:
+        initial: Makes the value, when a trace is first asked for it.
+    """
+
+    initial: Callable[[], _T]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +43,9 @@ class Scope:
 
 @dataclasses.dataclass(eq=False)
 class Trace:
-    """What the function has asked for so far. Nothing is written until it has returned.
+    """What a job's function has asked for so far. Nothing is written until it has returned.
+
+    Its variables, named blobs, calls, watchers, losses and optimizers are kept under `Slot`s.
 
     Attributes:
         scopes: The job's own scope, and then each one that is open.
@@ -45,9 +55,6 @@ class Trace:
         penalties: For each Keras layer, its losses. Like regularizers, they only add to gradients.
         preparations: What to call before each run of the graph, such as a reader's next batch.
         fed: The variables that `preparations` fill.
-        named: The blobs that can be found by their op's name.
-        calls: The `flow.*` ops that have returned, if there is a graph.
-        memo: Whatever else an op keeps for the length of the trace.
     """
 
     job: str
@@ -57,48 +64,40 @@ class Trace:
     scopes: list[Scope]
     graph: tf.Graph | None
     tape: tf.GradientTape | None
-    variables: dict[str, VariableBlob] = dataclasses.field(default_factory=dict)
     writes: dict[str, Callable[[], None]] = dataclasses.field(default_factory=dict)
     written: list[tf.Tensor] = dataclasses.field(default_factory=list)
     preparations: list[Callable[[], None]] = dataclasses.field(default_factory=list)
     fed: list[tf.Variable] = dataclasses.field(default_factory=list)
-    losses: list[Blob] = dataclasses.field(default_factory=list)
     penalties: dict[int, list[tf.Tensor]] = dataclasses.field(default_factory=dict)
-    training: Training | None = None
-    watchers: list[Watcher] = dataclasses.field(default_factory=list)
-    diff_watchers: list[Watcher] = dataclasses.field(default_factory=list)
-    named: dict[str, Blob] = dataclasses.field(default_factory=dict)
-    calls: list[Call] = dataclasses.field(default_factory=list)
-    memo: dict[str, Any] = dataclasses.field(default_factory=dict)
+    _counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    _slots: dict[object, object] = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, slot: Slot[_T]) -> _T:
+        if slot not in self._slots:
+            self._slots[slot] = slot.initial()
+        return cast(_T, self._slots[slot])
+
+    def __setitem__(self, slot: Slot[_T], value: _T) -> None:
+        self._slots[slot] = value
 
     @property
     def scope(self) -> Scope:
         return self.scopes[-1]
 
     def full_name(self, name: str) -> str:
-        """`name` behind the open namespaces."""
+        """Prefixes `name` with the open namespaces, joined by hyphens."""
         return "-".join((*self.scope.namespace, name))
 
     def count(self, kind: str) -> int:
-        """0 the first time that the job asks for `kind`, then 1, and so on."""
-        counts = self.memo.setdefault("counts", {})
-        counts[kind] = counts.get(kind, -1) + 1
-        return counts[kind]
+        """Numbers the job's requests for `kind`: 0 for the first, then 1, and so on."""
+        self._counts[kind] += 1
+        return self._counts[kind] - 1
 
     def write(self, op: str, variable: str, function: Callable[[], None]) -> None:
         """Has `function` write `variable` once everything else in the step has read it."""
         if variable in self.writes:
             raise ValueError(f"{op}: job {self.job!r} writes the variable {variable!r} twice")
         self.writes[variable] = function
-
-    def find(self, op: str, logical_blob_name: str) -> Blob:
-        """The blob called `"<op's name>/out"`."""
-        if (blob := self.named.get(logical_blob_name.rsplit("/", 1)[0])) is None:
-            raise ValueError(
-                f"{op}: job {self.job!r} has no blob {logical_blob_name!r}; "
-                "pass a blob's logical_blob_name"
-            )
-        return blob
 
     def outermost(self) -> contextlib.AbstractContextManager[Any]:
         """Leaves any `tf.cond` or loop, for making a tensor that the whole job may use."""
@@ -132,7 +131,7 @@ def require(op: str) -> Trace:
 
 
 def require_unconditional(op: str) -> Trace:
-    """`require`, for an op that takes effect after the trace, where no branch can hold it back."""
+    """The job being traced, for an op that acts after the trace, and so cannot be in a branch."""
     trace = require(op)
     if trace.graph and tf.compat.v1.get_default_graph() is not trace.graph:
         raise ValueError(
@@ -143,6 +142,6 @@ def require_unconditional(op: str) -> Trace:
 
 
 def is_predicting() -> bool:
-    """Whether this is a predict job. Outside any job, it is not."""
+    """Whether a predict job is being traced. Outside any job, this is false."""
     trace = current()
     return trace is not None and not trace.is_training

@@ -12,7 +12,7 @@ from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.jobs.core import distribute as distributing
 from tf_flowext._src.jobs.core import operands
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.blob import Blob, Origin, as_blob
+from tf_flowext._src.jobs.core.blob import NAMED, Blob, Origin, as_blob
 from tf_flowext._src.sharding import layouts, transfer
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.sharded import Sharded, on_each
@@ -71,6 +71,10 @@ class VariableBlob(Blob):
         self.origin = Origin(variable.name, is_weight=True)
 
 
+# The variables that the job has asked for, by full name.
+VARIABLES = tracing.Slot[dict[str, VariableBlob]](dict)
+
+
 def get_variable(
     name: str,
     shape: Sequence[int] | None = None,
@@ -106,7 +110,7 @@ def get_variable(
     if not isinstance(name, str) or not name:
         raise TypeError(f"{op}: name must be a non-empty string, got {name!r}")
     name = trace.full_name(name)
-    if (known := trace.variables.get(name)) is not None:
+    if (known := trace[VARIABLES].get(name)) is not None:
         if not reuse:
             raise ValueError(
                 f"{op}: job {trace.job!r} has already asked for {name!r}. Give each layer its own "
@@ -148,7 +152,7 @@ def get_variable(
         blob = VariableBlob(variable, Use(learns, regularizer or Regularizer(), model_name))
     if learns and trace.tape:
         trace.tape.watch(blob.value.shards)
-    trace.variables[name] = trace.named[name] = blob
+    trace[VARIABLES][name] = trace[NAMED][name] = blob
     return blob
 
 

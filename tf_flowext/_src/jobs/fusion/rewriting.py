@@ -15,6 +15,7 @@ from tf_flowext._src import tf_seams
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.jobs.core import blob, scopes, session
 from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.calls import CALLS
 from tf_flowext._src.jobs.core.trace import Trace
 from tf_flowext._src.jobs.core.variables import VariableBlob
 from tf_flowext._src.jobs.fusion import chains
@@ -47,7 +48,7 @@ class Fusion:
     in_place: bool = False
 
     def given(self, updates: Sequence[Update]) -> "Fusion":
-        """With what the step's `updates` do to the centers."""
+        """A copy of this record that also says what the step's `updates` do to the centers."""
         for update in (each for each in updates if each.variable.name == self.variable):
             by_rows = self.is_sampled and (update.is_done or update.gradients[0].rows is not None)
             kind = "rows" if by_rows else "dense"
@@ -66,7 +67,7 @@ class Fusion:
 def fuse(trace: Trace, returned: Sequence[Blob]) -> list[Fusion]:
     """Fuses the heads that allow it, and says what became of each."""
     fusions = []
-    for found in list(chains.find(trace.calls)):
+    for found in list(chains.find(trace[CALLS])):
         try:
             if isinstance(found, Declined):
                 raise found

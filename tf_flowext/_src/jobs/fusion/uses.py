@@ -7,6 +7,8 @@ import tensorflow as tf
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.core.trace import Trace
 from tf_flowext._src.jobs.fusion.chains import Chain, Declined
+from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, WATCHERS
+from tf_flowext._src.jobs.train.optimizers import LOSSES
 from tf_flowext._src.sharding.sharded import Sharded
 
 
@@ -26,8 +28,8 @@ class Uses:
         self._chain = chain
         self._ends = {
             "returned": [blob.value for blob in returned],
-            "watched": [each.blob.value for each in (*trace.watchers, *trace.diff_watchers)],
-            "a loss": [blob.value for blob in trace.losses],
+            "watched": [each.blob.value for each in (*trace[WATCHERS], *trace[DIFF_WATCHERS])],
+            "a loss": [blob.value for blob in trace[LOSSES]],
         }
         self.measurements = _measurements(chain)
         values = [*inputs, *(value for group in self._ends.values() for value in group)]

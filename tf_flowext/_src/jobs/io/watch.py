@@ -12,10 +12,15 @@ from tf_flowext._src.jobs.io import results
 
 
 class Watcher(NamedTuple):
-    """`notify` takes the value of `blob`, or of its gradient."""
+    """A blob, and the function that gets its value or its gradient at each call."""
 
     blob: Blob
     notify: Callable[[np.ndarray], Any]
+
+
+# The job's watchers of values, and those of gradients.
+WATCHERS = tracing.Slot[list[Watcher]](list)
+DIFF_WATCHERS = tracing.Slot[list[Watcher]](list)
 
 
 def watch(blob_watched: Any, handler_or_prompt: Callable[[Any], Any] | str | None = None) -> None:
@@ -27,19 +32,20 @@ def watch(blob_watched: Any, handler_or_prompt: Callable[[Any], Any] | str | Non
             annotated with `flow.typing.Numpy` or `ListNumpy`. Anything else is printed before the
             value.
     """
-    tracing.require("watch").watchers.append(_watcher("watch", blob_watched, handler_or_prompt))
+    tracing.require("watch")[WATCHERS].append(_watcher("watch", blob_watched, handler_or_prompt))
 
 
 def watch_diff(
     blob_watched: Any, handler_or_prompt: Callable[[Any], Any] | str | None = None
 ) -> None:
-    """As `watch`, for the gradient of the losses' sum, times the loss scale, by the blob.
+    """At each call, passes the blob's gradient to a handler, as `watch` passes its value.
 
-    That is before averaging, regularizers and clipping. A blob that is not between a trainable
-    variable and a loss has no gradient, and gets a warning instead.
+    The gradient is that of the losses' sum times the loss scale, before averaging, regularizers
+    and clipping. A blob that is not between a trainable variable and a loss has no gradient, and
+    gets a warning instead.
     """
     watcher = _watcher("watch_diff", blob_watched, handler_or_prompt)
-    tracing.require("watch_diff").diff_watchers.append(watcher)
+    tracing.require("watch_diff")[DIFF_WATCHERS].append(watcher)
 
 
 def _watcher(op: str, value: Any, handler: Any) -> Watcher:

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import notices
 from tf_flowext._src.jobs.core import session
-from tf_flowext._src.jobs.core.function_config import Options
+from tf_flowext._src.jobs.core.options import Options
 from tf_flowext._src.sharding import connection
 from tf_flowext._src.tensorrt import calibration, report
 from tf_flowext._src.tensorrt.conversion import Conversion, complain

@@ -15,9 +15,10 @@ from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments, notices
 from tf_flowext._src.jobs.core import env, session
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.function_config import FunctionConfig, Options
+from tf_flowext._src.jobs.core.function_config import FunctionConfig
+from tf_flowext._src.jobs.core.options import Options
 from tf_flowext._src.jobs.io import inputs
-from tf_flowext._src.jobs.run import portable, stepping, tensorrt, xla
+from tf_flowext._src.jobs.run import forward, stepping, tensorrt, xla
 from tf_flowext._src.jobs.run.explanation import Explanation, explained
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.sharding import connection, notes, strategies, traffic
@@ -63,12 +64,12 @@ class Job:
         self._strategy = strategies.enclosing(self.name)
         self._built: _Built | None = None
         self._session = session.default()
-        with self._session.lock:
+        with session.locked(self._session):
             self._session.pending.pop(self.name, None)
-            self._session.pending[self.name] = self
+            self._session.pending[self.name] = self._build
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._session.lock:
+        with session.locked(self._session):
             self._require_callable()
             if session.eager_execution_enabled():
                 tensorrt.refuse_eager(self.name, self._options)
@@ -93,13 +94,13 @@ class Job:
     @property
     def graph(self) -> tf.Graph:
         """The TensorFlow graph of one step."""
-        with self._session.lock:
+        with session.locked(self._session):
             self._require_callable()
             return self._ready().function.graph
 
     def explain(self) -> Explanation:
         """Where each variable and result lies, and what passes between ranks. It runs no step."""
-        with self._session.lock:
+        with session.locked(self._session):
             self._require_callable()
             built, variables = self._ready(), self._session.variables.values()
             return explained(
@@ -107,19 +108,19 @@ class Job:
             )
 
     def _scope_for_retracing(self, op: str) -> tracing.Scope:
-        """That of a predict job, once the pending jobs have made their variables."""
+        """A predict job's outermost scope, once the pending jobs have made their variables."""
         if self._is_training:
             raise ValueError(f"{op}: job {self.name!r} trains; pass a predict job")
-        with self._session.lock:
+        with session.locked(self._session):
             self._require_callable()
             if self._session.pending:
-                self._session.start(self)
+                session.build_pending(self._session, self._build)
             return self._scope()
 
     @contextlib.contextmanager
     def _portable(self, op: str) -> Iterator[tuple[Callable[..., Any], dict[str, tf.TensorSpec]]]:
-        """For tracing the job again in the block, since its own graph may hold native ops."""
-        with self._session.lock:
+        """Gives the job's forward pass to trace again, since its own graph may hold native ops."""
+        with session.locked(self._session):
             scope = self._scope_for_retracing(op)
             options = dataclasses.replace(self._options, xla=False)
 
@@ -128,11 +129,11 @@ class Job:
                 return tracing.Trace(self.name, False, options, self._session, [scope], graph, None)
 
             with self._dropping_new_variables_on_error():
-                yield portable.forward_pass(op, new_trace, self._function, self._parameters)
+                yield forward.forward_pass(op, new_trace, self._function, self._parameters)
 
     def _build(self) -> _Built:
-        """Traces the function. If that fails, the variables that it made are dropped."""
-        return self._build_in(self._scope())
+        """Traces the job's function, once. If that fails, the variables that it made are dropped."""
+        return self._built or self._build_in(self._scope())
 
     @connection.watched
     def _build_in(self, scope: tracing.Scope) -> _Built:
@@ -187,19 +188,19 @@ class Job:
 
     def _ready(self) -> _Built:
         if self._session.pending:
-            self._session.start(self)
-        return self._built or self._build()
+            session.build_pending(self._session, self._build)
+        return self._build()
 
     def _scope(self) -> tracing.Scope:
         env.join()
         resources, options = self._session.resources, self._options
         if options.placement:
-            placement = resources.place(options.placement.request)
+            placement = resources.place(options.placement)
         elif self._strategy:
             placement = strategies.placement_of(self._strategy)
         else:
             placement = resources.default()
-        return tracing.Scope(placement, options.view is not None and options.view.is_mirrored)
+        return tracing.Scope(placement, options.is_mirrored)
 
     def _micro_batch_feeds(self) -> list[list[tf.Tensor]]:
         return [[tf.constant(index, tf.int64)] for index in range(self._micro_batches)]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -11,39 +11,17 @@ import tensorflow as tf
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.blob import Blob
+from tf_flowext._src.jobs.core.blob import NAMED, Blob, find_named
+from tf_flowext._src.jobs.core.session import locked
 from tf_flowext._src.jobs.io import results
 from tf_flowext._src.jobs.io.inputs import FixedTensorDef, MirroredTensorDef, Parameters
+from tf_flowext._src.jobs.run.forward import add_unique, require_forward_only
+from tf_flowext._src.jobs.run.job import Job
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.sharding import layouts, transfer
 from tf_flowext._src.sharding.placement import Placement
 from tf_flowext._src.sharding.resources import Request, Resources
 from tf_flowext._src.storage.store import Variable
-
-
-def forward_pass(
-    op: str, new_trace: Callable[[], tracing.Trace], body: Any, parameters: Parameters
-) -> tuple[Callable[..., Any], dict[str, tf.TensorSpec]]:
-    """The job's `body` as a function of tensors, with no watchers or writes, and its inputs by name."""
-    placement = new_trace().scope.placement
-
-    def forward(*tensors: tf.Tensor) -> Any:
-        with new_trace().active(), placement.on(0):
-            trace = tracing.require(op)
-            returned = body(*parameters.blobs(tensors, placement, trace.scope.is_mirrored))
-            blobs: list[Blob] = []
-            results.for_call(trace.job, results.UNANNOTATED, tf.nest.flatten(returned), blobs)
-            if len(blobs) != len(tf.nest.flatten(returned)):
-                raise ValueError(f"{op}: job {trace.job!r} must return blobs, got {returned!r}")
-            _require_forward_only(op, trace)
-            return tf.nest.pack_sequence_as(returned, [transfer.whole(x.value) for x in blobs])
-
-    specs: dict[str, tf.TensorSpec] = {}
-    for name, declared in parameters.declared.items():
-        own = [spec for leaf in tf.nest.flatten(declared) for spec in leaf.specs(placement)]
-        for index, spec in enumerate(own):
-            _add(op, specs, name if len(own) == 1 else f"{name}_{index}", spec)
-    return forward, specs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,21 +52,21 @@ class Standalone:
         declared: Each input's declaration, by name.
     """
 
-    def __init__(self, op: str, job: Any) -> None:
-        self.name: str = job.name
+    def __init__(self, op: str, job: Job) -> None:
+        self.name = job.name
         self._op, self._job = op, job
-        self._scope: tracing.Scope = job._scope_for_retracing(op)
+        self._scope = job._scope_for_retracing(op)
         self.declared: dict[str, FixedTensorDef] = {}
         for name, nested in job._parameters.declared.items():
             for index, leaf in enumerate(leaves := tf.nest.flatten(nested)):
-                _add(op, self.declared, name if len(leaves) == 1 else f"{name}_{index}", leaf)
+                add_unique(op, self.declared, name if len(leaves) == 1 else f"{name}_{index}", leaf)
         self._keeps_ranks = False
         self._stand_ins: dict[str, Variable] = {}
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """No other thread runs a job during the block, so the variables are those of one step."""
-        with self._job._session.lock:
+        """Keeps other threads from running a job during the block, so the variables are of one step."""
+        with locked(self._job._session):
             self._job._require_callable()
             yield
 
@@ -119,7 +97,7 @@ class Standalone:
                 blobs = parameters.blobs(tensors, placement, self._scope.is_mirrored)
                 given = dict(zip(leaves, tf.nest.flatten(blobs), strict=True))
                 returned = named_results(op, job._function(*blobs))
-                _require_forward_only(op, trace)
+                require_forward_only(op, trace)
                 made: list[Blob] = []
                 results.for_call(job.name, results.UNANNOTATED, [*returned.values()], made)
                 outputs = dict(zip(returned, made, strict=True))
@@ -174,7 +152,7 @@ def named_results(op: str, returned: Any) -> dict[str, Any]:
             for index, member in enumerate(value):
                 visit(member, [*(path or ["output"]), str(index)])
         elif value is not None:
-            _add(op, named, "_".join(path) or "output_0", value)
+            add_unique(op, named, "_".join(path) or "output_0", value)
 
     visit(returned, [])
     return named
@@ -212,23 +190,10 @@ def _find(op: str, trace: tracing.Trace, name: str, ends: Mapping[str, Blob]) ->
     """The blob for an input's or a result's name, or for a logical blob name."""
     if name in ends:
         return ends[name]
-    if (blob := trace.named.get(name.rsplit("/", 1)[0])) is None:
-        hint = arguments.suggestion(name, [*ends, *(f"{each}/out" for each in trace.named)])
+    if (blob := find_named(trace, name)) is None:
+        hint = arguments.suggestion(name, [*ends, *(f"{each}/out" for each in trace[NAMED])])
         raise ValueError(
             f"{op}: job {trace.job!r} has no blob {name!r}; pass a blob's logical_blob_name, or "
             f"one of {', '.join(ends)}{hint}"
         )
     return blob
-
-
-def _add(op: str, named: dict[str, Any], name: str, value: Any) -> None:
-    if name in named:
-        raise ValueError(f"{op}: two inputs or two results would both be called {name!r}")
-    named[name] = value
-
-
-def _require_forward_only(op: str, trace: tracing.Trace) -> None:
-    if trace.training or trace.losses:
-        raise ValueError(f"{op}: job {trace.job!r} trains; pass a predict job")
-    if trace.preparations:
-        raise ValueError(f"{op}: job {trace.job!r} has a reader; give it its inputs as parameters")

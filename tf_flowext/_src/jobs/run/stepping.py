@@ -13,6 +13,7 @@ from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.fusion import rewriting
 from tf_flowext._src.jobs.io import inputs, results
+from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, WATCHERS
 from tf_flowext._src.jobs.train import backward, training
 from tf_flowext._src.kernels import batch_norm_fusion, convolution_gradients
 from tf_flowext._src.sharding import notes, strategies, transfer
@@ -54,7 +55,7 @@ def recorded(
             fusions = rewriting.fuse(trace, returned)
             plan = training.plan_of(trace)
             losses = backward.losses_of(trace) if plan else []
-        watchers = list(trace.watchers)
+        watchers = list(trace[WATCHERS])
         delivered = [blob.value for blob in returned]
         outputs = _gathered([*(watcher.blob.value for watcher in watchers), *delivered])
 
@@ -77,7 +78,7 @@ def recorded(
         if graph and not (trace.options.xla or trace.options.tensorrt.enabled):
             batch_norm_fusion.fuse(graph, [*outputs, *gradients])
             convolution_gradients.rewrite(graph)
-    if len(watched) < len(trace.diff_watchers):
+    if len(watched) < len(trace[DIFF_WATCHERS]):
         notices.warn_once(
             f"a watch_diff in job {trace.job!r} will never fire: its blob does not lie between "
             "a trainable variable and a loss"

@@ -3,12 +3,12 @@
 import contextlib
 from typing import Any
 
-from tf_flowext._src.jobs.core.function_config import Options
+from tf_flowext._src.jobs.core.options import Options
 from tf_flowext._src.native import dispatch
 
 
 def tracing_for(options: Options, is_training: bool) -> contextlib.AbstractContextManager[Any]:
-    """TF-TRT knows only stock ops. A job that it will never see keeps its native kernels."""
+    """A context that traces a job in stock ops if TF-TRT, which knows no others, will see it."""
     if options.tensorrt.enabled and not is_training:
         from tf_flowext._src.tensorrt import interpreter
 
@@ -18,7 +18,7 @@ def tracing_for(options: Options, is_training: bool) -> contextlib.AbstractConte
 
 
 def refuse_eager(job: str, options: Options) -> None:
-    """An eager job has no graph to convert."""
+    """Warns, or raises if strict, when an eager job asks for TF-TRT: it has no graph to convert."""
     if options.tensorrt.enabled:
         from tf_flowext._src.tensorrt.conversion import complain
 

@@ -9,6 +9,7 @@ from tf_flowext._src.jobs.core import integers
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.core.trace import Trace
 from tf_flowext._src.jobs.core.variables import VariableBlob
+from tf_flowext._src.jobs.train.optimizers import LOSSES
 from tf_flowext._src.sharding import layouts, transfer
 from tf_flowext._src.sharding.sharded import Sharded, on_each
 from tf_flowext._src.updates.storage import Gradient
@@ -16,9 +17,9 @@ from tf_flowext._src.updates.storage import Gradient
 
 def losses_of(trace: Trace) -> list[Sharded]:
     """The job's losses, checked, and with no partial sum left in them."""
-    kinds = {(loss.shape, loss.dtype.name) for loss in trace.losses}
-    losses = [x for x in map(integers.differentiable, trace.losses) if x is not None]
-    if len(kinds) > 1 or len(losses) < len(trace.losses):
+    kinds = {(loss.shape, loss.dtype.name) for loss in trace[LOSSES]}
+    losses = [x for x in map(integers.differentiable, trace[LOSSES]) if x is not None]
+    if len(kinds) > 1 or len(losses) < len(trace[LOSSES]):
         found = " and ".join(f"{dtype} {shape}" for shape, dtype in sorted(kinds))
         raise ValueError(
             f"job {trace.job!r}: the losses must be floats of one shape and dtype, got {found}"

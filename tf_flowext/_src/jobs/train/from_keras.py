@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_flowext._src import tf_seams
 from tf_flowext._src.jobs.core import blob
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.variables import Use, VariableBlob
+from tf_flowext._src.jobs.core.variables import VARIABLES, Use, VariableBlob
 from tf_flowext._src.jobs.train import optimizers
 from tf_flowext._src.jobs.train.update import Update
 from tf_flowext._src.sharding import layouts
@@ -58,7 +58,7 @@ def from_keras(
 
 
 class KerasLayer:
-    """Call it as the layer. It sees the whole batch, on the first device of the placement."""
+    """A Keras layer as a function of blobs. It sees the whole batch, on the placement's first device."""
 
     def __init__(self, layer: Any, name: str) -> None:
         self.layer, self.name = layer, name
@@ -86,7 +86,7 @@ class KerasLayer:
         )
 
     def _require_same_layer(self, trace: tracing.Trace) -> None:
-        """An eager job's function runs at every call, and must not start from new weights."""
+        """Raises if an eager job, whose function runs at every call, starts from new weights."""
         key = (trace.job, f"{_OP} {trace.count(_OP)}")
         if not trace.tape or trace.session.modules.setdefault(key, self.layer) is self.layer:
             return
@@ -100,15 +100,15 @@ class KerasLayer:
         learning = {id(weight) for weight in self.layer.trainable_weights}
         for role, weight in _by_role(self.layer).items():
             variable = _adopt(trace, trace.full_name(f"{self.name}-{role}"), weight)
-            if variable.name not in trace.variables:
+            if variable.name not in trace[VARIABLES]:
                 learns = id(weight) in learning and variable.dtype.is_floating
                 use = Use(learns, Regularizer(), None, keras_variable=weight)
                 with trace.outermost():
-                    trace.variables[variable.name] = VariableBlob(variable, use)
+                    trace[VARIABLES][variable.name] = VariableBlob(variable, use)
 
 
 class KerasOptimizer(optimizers.Optimizer):
-    """The job averages and regularizes the gradients, and Keras's `apply_gradients` does the rest."""
+    """A Keras optimizer in a job, which averages and regularizes gradients before Keras applies them."""
 
     def __init__(
         self, optimizer: Any, name: str | None, variables: optimizers.Names, policy: Any
@@ -227,5 +227,5 @@ def _adopt(trace: tracing.Trace, name: str, weight: Any) -> Variable:
 
 
 def _creating_plain_variables() -> contextlib.AbstractContextManager[None]:
-    """A variable made in the usual way would have the job's function traced a second time."""
+    """A scope whose new variables, unlike the usual ones, do not have the job traced a second time."""
     return tf.variable_creator_scope(lambda _, **given: tf_seams.create_plain_variable(**given))

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments, notices
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.blob import as_blob
+from tf_flowext._src.jobs.core.blob import Blob, as_blob, find_named
+from tf_flowext._src.jobs.core.variables import VARIABLES
 from tf_flowext._src.updates import rules
 from tf_flowext._src.updates.clipping import Clipping
 from tf_flowext._src.updates.loss_scale import LossScale, static_loss_scale
@@ -26,6 +27,11 @@ class Training:
     optimizers: dict[str, "Optimizer"]
     loss_scale: LossScale | None
     step_name: str | None
+
+
+# The job's losses, from `minimize` and `add_loss`, and its plan once `minimize` has been called.
+LOSSES = tracing.Slot[list[Blob]](list)
+TRAINING = tracing.Slot[Training | None](lambda: None)
 
 
 class _Minimizer:
@@ -51,7 +57,7 @@ class _Minimizer:
             loss: A float blob of any shape, or a list of blobs of one shape, whose means add up.
         """
         trace = tracing.require_unconditional("minimize")
-        if trace.training is not None:
+        if trace[TRAINING] is not None:
             raise RuntimeError(
                 f"minimize: job {trace.job!r} already has an optimizer. Pass all losses to one "
                 "call, and use flow.optimizer.CombinedOptimizer for several optimizers"
@@ -63,14 +69,14 @@ class _Minimizer:
             )
         given = loss if isinstance(loss, list | tuple) and loss else [loss]
         losses = [as_blob("minimize", "loss", each) for each in given]
-        if {id(each.value) for each in trace.losses} - {id(each.value) for each in losses}:
+        if {id(each.value) for each in trace[LOSSES]} - {id(each.value) for each in losses}:
             notices.warn_once(
                 f"in job {trace.job!r}, minimize() drops the earlier add_loss() calls"
             )
         if ignored := ", ".join(f"train.{name}" for name in trace.options.train):
             notices.warn_once(f"in job {trace.job!r}, minimize() ignores the config's {ignored}")
-        trace.losses = losses
-        trace.training = self.training()
+        trace[LOSSES] = losses
+        trace[TRAINING] = self.training()
 
     def training(self) -> Training:
         """The plan for the variables that the current job has asked for so far."""
@@ -159,12 +165,12 @@ class Optimizer(_Minimizer):
         trace = tracing.require("minimize")
         wanted = self._variables() if callable(self._variables) else self._variables
         if wanted is None:
-            return [name for name, blob in trace.variables.items() if blob.use.trainable]
+            return [name for name, blob in trace[VARIABLES].items() if blob.use.trainable]
         is_list = isinstance(wanted, Collection) and not isinstance(wanted, str)
         if not is_list or not all(isinstance(name, str) for name in wanted):
             raise TypeError(f"{self._op}: variables must be a list of names, got {wanted!r}")
         warn_of_unknown(self._op, wanted)
-        return [n for n, blob in trace.variables.items() if n in wanted and blob.use.trainable]
+        return [n for n, blob in trace[VARIABLES].items() if n in wanted and blob.use.trainable]
 
     def _members(self) -> Sequence["Optimizer"]:
         return [self]
@@ -209,7 +215,12 @@ class CustomScheduler:
 
 def single_value(op: str, logical_blob_name: str) -> tf.Tensor:
     """The one element of a named blob, as a scalar."""
-    blob = tracing.require(op).find(op, logical_blob_name)
+    trace = tracing.require(op)
+    if (blob := find_named(trace, logical_blob_name)) is None:
+        raise ValueError(
+            f"{op}: job {trace.job!r} has no blob {logical_blob_name!r}; "
+            "pass a blob's logical_blob_name"
+        )
     if blob.shape.numel() != 1:
         raise ValueError(f"{op}: {logical_blob_name!r} must have one element, got {blob.shape}")
     return tf.stop_gradient(
@@ -223,14 +234,14 @@ def add_loss(loss: Any) -> None:
     Call it after `minimize`, or in a job whose config has `train.primary_lr` and
     `train.model_update_conf`.
     """
-    tracing.require_unconditional("add_loss").losses.append(as_blob("add_loss", "loss", loss))
+    tracing.require_unconditional("add_loss")[LOSSES].append(as_blob("add_loss", "loss", loss))
 
 
 def warn_of_unknown(op: str, names: Collection[str]) -> None:
     """Warns of each of `names` that is not a variable of the current job."""
     trace = tracing.require(op)
-    for name in (name for name in names if name not in trace.variables):
-        hint = arguments.suggestion(name, trace.variables)
+    for name in (name for name in names if name not in trace[VARIABLES]):
+        hint = arguments.suggestion(name, trace[VARIABLES])
         notices.warn_once(f"{op}: job {trace.job!r} has no variable {name!r}{hint}")
 
 

@@ -10,8 +10,10 @@ from tf_flowext._src.base import notices
 from tf_flowext._src.jobs.core import variables
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.core.trace import Trace
-from tf_flowext._src.jobs.io.watch import Watcher
+from tf_flowext._src.jobs.core.variables import VARIABLES
+from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, Watcher
 from tf_flowext._src.jobs.train import accumulation, backward, legacy_training, optimizers
+from tf_flowext._src.jobs.train.optimizers import LOSSES, TRAINING
 from tf_flowext._src.jobs.train.update import Update, square_sum
 from tf_flowext._src.sharding import notes, transfer
 from tf_flowext._src.sharding.sharded import Sharded
@@ -22,8 +24,8 @@ from tf_flowext._src.updates.storage import Gradient
 
 def plan_of(trace: Trace) -> optimizers.Training | None:
     """How the job trains, if it does."""
-    if trace.training or not trace.losses:
-        return trace.training
+    if trace[TRAINING] or not trace[LOSSES]:
+        return trace[TRAINING]
     if not (trace.is_training and trace.options.train):
         raise ValueError(
             f"job {trace.job!r} has a loss but no optimizer. Call an optimizer's minimize(), or give "
@@ -33,7 +35,9 @@ def plan_of(trace: Trace) -> optimizers.Training | None:
 
 
 class Step:
-    """In order: differentiate, average, unscale, test for overflow, regularize, clip, update.
+    """The backward pass and the update of one training step.
+
+    In order: differentiate, average, unscale, test for overflow, regularize, clip, update.
 
     Attributes:
         watched: Each `watch_diff` that has a gradient, with it.
@@ -55,10 +59,12 @@ class Step:
 
         updates = [self._new_update(*pair, factor) for pair in plan.optimizers.items()]
         sources: list[Blob] = [update.blob for update in updates]
-        blobs = [watcher.blob for watcher in trace.diff_watchers]
-        learning = [blob for blob in trace.variables.values() if blob.use.trainable]
+        blobs = [watcher.blob for watcher in trace[DIFF_WATCHERS]]
+        learning = [blob for blob in trace[VARIABLES].values() if blob.use.trainable]
         on_path = backward.computed_from(trace, learning, blobs)
-        watchers = [watcher for watcher, on in zip(trace.diff_watchers, on_path, strict=True) if on]
+        watchers = [
+            watcher for watcher, on in zip(trace[DIFF_WATCHERS], on_path, strict=True) if on
+        ]
         sources += [watcher.blob for watcher in watchers]
         gradients = backward.Gradients(trace, losses, self._scale, sources, after)
 
@@ -129,7 +135,7 @@ class Step:
         self._rates: dict[tuple[int, int], tf.Tensor] = {}
 
     def _new_update(self, name: str, optimizer: optimizers.Optimizer, factor: tf.Tensor) -> Update:
-        blob = self._trace.variables[name]
+        blob = self._trace[VARIABLES][name]
         use = blob.use
         schedule = optimizer.bias_scheduler if use.model_name == "bias" else optimizer.lr_scheduler
         key = (id(optimizer), id(schedule))
