@@ -37,7 +37,7 @@ test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
 
 # The library that was built above, unchanged, on the oldest supported TensorFlow.
 test-oldest: $(OLDEST)/test.stamp $(LIBRARY)
-	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/keras tests/host tests/tensorrt \
+	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/head tests/keras tests/host tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
 test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)

@@ -26,23 +26,37 @@ def margin(cosines, labels, m1=1.0, m2=0.0, m3=0.0):
     return logits, slopes
 
 
-def _unit(x):
-    """The unit rows, and a function that takes their gradient back."""
+def held_margin(cosines, labels, m1=1.0, m2=0.0, m3=0.0):
+    """`margin` made monotonic up to 90°. From there on its penalty stays as it is."""
+    logits, slopes = wide(cosines), np.ones(np.shape(cosines))
+    m1, m2, m3 = (np.broadcast_to(wide(m), len(labels)) for m in (m1, m2, m3))
+    for i in np.flatnonzero(np.asarray(labels) >= 0):
+        c = logits[i, labels[i]]
+        [[value]], [[slope]] = margin([[max(c, 0)]], [0], m1[i], m2[i])
+        turns = max(np.floor((m1[i] * np.arccos(np.clip(c, 0, 1)) + m2[i]) / np.pi), 0)
+        logits[i, labels[i]] = (-1) ** turns * value - 2 * turns - m3[i] + min(c, 0)
+        slopes[i, labels[i]] = 1 if c < 0 else (-1) ** turns * slope
+    return logits, slopes
+
+
+def _unit(x, factor_of_zero):
+    """The unit rows, and a function that takes their gradient back. A tiny row is only scaled."""
     norms = np.linalg.norm(x, axis=1, keepdims=True)
-    length = np.maximum(norms, 1e-6)
-    units = x / length
-    return (
-        units,
-        lambda d: (d - (norms > 1e-6) * units * (d * units).sum(1, keepdims=True)) / length,
-    )
+    is_tiny = norms <= 1e-6
+    factor = np.where(is_tiny, factor_of_zero, 1 / np.maximum(norms, 1e-6))
+    units = x * factor
+    return units, lambda d: (d - ~is_tiny * units * (d * units).sum(1, keepdims=True)) * factor
 
 
-def head(embeddings, centers, labels, scale=64.0, m1=1.0, m2=0.5, m3=0.0, weights=1.0):
+def head(
+    embeddings, centers, labels, scale=64.0, m1=1.0, m2=0.5, m3=0.0, weights=1.0, beyond_pi="held"
+):
     """The losses, and the gradients of `sum(weights * losses)` by the embeddings and centers."""
     labels = np.asarray(labels)
-    x, back_x = _unit(wide(embeddings))
-    w, back_w = _unit(wide(centers))
-    logits, slopes = margin(x @ w.T, labels, m1, m2, m3)
+    x, back_x = _unit(wide(embeddings), 0)
+    w, back_w = _unit(wide(centers), 1)
+    formula = {"held": held_margin, "cosine": margin}[beyond_pi]
+    logits, slopes = formula(x @ w.T, labels, m1, m2, m3)
     scale = np.reshape(wide(scale), (-1, 1))
     logits = scale * logits
     logits -= logits.max(1, keepdims=True, initial=-np.inf)

@@ -47,11 +47,17 @@ class PlainHead(keras.layers.Layer):
         return tf.matmul(*units, transpose_b=True)
 
 
+def arcface(cosines, m2=0.5):
+    """The paper's formula up to 90°, and the penalty that it has there beyond."""
+    return tf.where(cosines < 0, cosines - np.sin(m2), tf.cos(tf.acos(cosines) + m2))
+
+
 def plain_loss(labels, cosines):
     labels = tf.reshape(tf.cast(labels, tf.int32), [-1])
     own = tf.one_hot(labels, CLASSES) > 0
-    target = tf.cos(tf.acos(tf.gather(cosines, labels, batch_dims=1)) + 0.5)
-    logits = SCALE * tf.where(own, target[:, None], cosines)
+    logits = SCALE * tf.where(
+        own, arcface(tf.gather(cosines, labels, batch_dims=1))[:, None], cosines
+    )
     return tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
 
 

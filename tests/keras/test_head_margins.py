@@ -20,16 +20,20 @@ def expected_losses(x, centers, quality=0.0, share=1.0, **settings):
     m1 = 1 + share * (settings.get("m1", 1) - 1)
     m2 = share * (settings.get("m2", 0.5) - adaptive * quality)
     m3 = share * (settings.get("m3", 0) + adaptive * quality + adaptive)
-    angle = np.maximum(m1 * np.arccos(cosines[own]) + m2, 0)
+    beyond_pi, theta = settings.get("beyond_pi", "held"), np.arccos(cosines[own])
+    obtuse = np.minimum(cosines[own], 0) if beyond_pi == "held" else 0
+    angle = np.maximum(
+        m1 * (np.minimum(theta, np.pi / 2) if beyond_pi == "held" else theta) + m2, 0
+    )
     k = np.floor(angle / np.pi)
     beyond = {
         "cosine": np.cos(angle),
         "linear": cosines[own] - m2 * np.sin(m2),
         "monotonic": (-1) ** k * np.cos(angle) - 2 * k,
         "clip": -1,
-    }[settings.get("beyond_pi", "cosine")]
+    }[beyond_pi.replace("held", "monotonic")]
     cosines[cosines > settings.get("interclass_threshold", 2)] = 0
-    cosines[own] = np.where(angle > np.pi, beyond, np.cos(angle)) - m3
+    cosines[own] = np.where(angle > np.pi, beyond, np.cos(angle)) - m3 + obtuse
     losses = np.log(np.exp(SCALE * cosines).sum(1)) - SCALE * cosines[own]
     return np.where(LABELS < 0, 0, losses)
 
@@ -67,6 +71,8 @@ def check(head, x, centers, expected):
     "settings",
     [
         {},
+        {"beyond_pi": "cosine"},
+        {"m1": 4, "m2": 0},
         {"m2": 0, "m3": 0.35},
         {"m1": 4, "m2": 0, "beyond_pi": "monotonic"},
         {"m1": 1.2, "m2": 0.3, "m3": 0.2},

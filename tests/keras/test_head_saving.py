@@ -46,8 +46,9 @@ def test_four_replicas_match_one(name):
     one = model(OPTIMIZERS[name](), compiling=ACCURACY, **VARIED)
     with replicas(4):
         four = model(OPTIMIZERS[name](), compiling=ACCURACY, **VARIED)
-    assert [tuple(shard.shape) for shard in four.head.weights] == [(6, 6)] * 3 + [(5, 6)]
-    assert [shard.device[-5:] for shard in four.head.weights] == [f"CPU:{i}" for i in range(4)]
+    shards = four.head.trainable_variables
+    assert [tuple(shard.shape) for shard in shards] == [(6, 6)] * 3 + [(5, 6)]
+    assert [shard.device[-5:] for shard in shards] == [f"CPU:{i}" for i in range(4)]
     first, second = fit(one, x, y), fit(four, x, y)
     for metric in ("loss", "accuracy"):
         np.testing.assert_allclose(first[metric], second[metric], rtol=1e-5)
@@ -67,7 +68,7 @@ def test_a_model_saved_on_four_replicas_resumes_on_three(kind, tmp_path):
     path = save(four, kind, tmp_path)
     with replicas(3):
         three = load(path, kind, make)
-    assert len(three.head.weights) == 3
+    assert len(three.head.trainable_variables) == 3
     fit(three, x, y)
     assert_same(one, three, 1e-4)
 

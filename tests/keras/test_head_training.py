@@ -94,7 +94,7 @@ def test_evaluation_uses_every_class_and_changes_nothing():
     penalty = 0.01 * np.square(made.backbone.get_weights()[0]).sum()
     hits = cosines[4:].argmax(1) == y[4:]
     expected = {
-        "loss": (losses * weights[4:]).sum() / 40 + penalty,
+        "loss": (losses * weights[4:]).sum() / 36 + penalty,
         "accuracy": hits.mean(),
         "weighted_accuracy": np.average(hits, weights=weights[4:]),
     }
@@ -215,17 +215,9 @@ def test_in_a_model_of_ones_own_keras_trains_the_centers():
     assert_same(own, plain)
 
 
-class Altered(SGD):
-    pass
-
-
 @pytest.mark.parametrize(
     "settings, complaint",
     [
-        (lambda: {"optimizer": "adagrad"}, "cannot follow Adagrad"),
-        (lambda: {"optimizer": Altered()}, "cannot follow Altered"),
-        (lambda: {"optimizer": SGD(use_ema=True)}, "SGD with use_ema=True"),
-        (lambda: {"optimizer": keras.optimizers.RMSprop(momentum=0.5)}, "RMSprop with momentum"),
         (lambda: {"loss": "mse"}, "compile without one; got 'mse'"),
         (lambda: {"metrics": ["top_k_categorical_accuracy"]}, "only metric.*top_k"),
     ],
@@ -239,8 +231,10 @@ def test_bad_batches_are_refused_and_change_nothing():
     made, (x, y) = model("sgd"), batch()
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"PartialFC: labels must be.*23"):
         made.train_on_batch(x, np.full(12, CLASSES))
-    with pytest.raises(TypeError, match=r"PartialFC: labels must be int32.*got float32"):
-        made.train_on_batch(x, y.astype("float32"))
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"must be whole numbers.*2.5"):
+        made.train_on_batch(x, np.r_[y[1:], 2.5].astype("float32"))
+    with pytest.raises(TypeError, match=r"PartialFC: labels must be int32.*got string"):
+        made.head(made.backbone(x), tf.constant(["cat"] * 12))
     with pytest.raises(ValueError, match=r"labels must have shape \(12,\)"):
         made.train_on_batch(x, np.eye(CLASSES, dtype="int32")[y])
     with pytest.raises(ValueError, match="need integer labels"):

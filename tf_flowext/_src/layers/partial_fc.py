@@ -64,7 +64,7 @@ def partial_fc(
         labels: Class ids of shape `(batch,)`. A label of -1 gives a loss of 0.
         num_classes: The centers are the variable `<name>-weight`, `(num_classes, features)`.
         scale: Like `m1`, `m2` and `m3`, a number, or a blob of shape `(1,)` or `(batch,)`.
-        regularizer: Acts on the sampled centers, as `l2` does.
+        regularizer: Acts on the sampled centers, before any clipping. `l2` acts after it.
         trainable: Whether this job updates the centers.
         return_ranks: Whether to return each example's rank too.
 
@@ -157,8 +157,7 @@ def _centers(
             f"an earlier job put {centers.variable.name!r} there; define the wider job first"
         )
     use = centers.use
-    use.by_rows, use.is_clipped = True, not config.exclude_from_clipping
-    use.regularizer = dataclasses.replace(use.regularizer, l2=use.regularizer.l2 + config.l2)
+    use.by_rows, use.is_clipped, use.l2 = True, not config.exclude_from_clipping, config.l2
     return centers
 
 

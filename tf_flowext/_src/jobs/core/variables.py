@@ -28,6 +28,8 @@ class Use:
     Attributes:
         requests: How often the job has asked for it. With one, its first user is its only one.
         by_rows: Whether an op has asked for row-wise updates.
+        is_clipped: Whether the optimizer's clipping covers it.
+        l2: A head's, which joins the gradient after clipping. The regularizer does so before.
         sole_head: If a fused head is its only user, whether that reads `"all"` or a `"sample"`.
         fused_update: Set for the backward pass when the head may update the variable itself.
         keras_variable: The weight that stores it, if it belongs to a Keras layer.
@@ -38,6 +40,8 @@ class Use:
     model_name: str | None
     requests: int = 1
     by_rows: bool = False
+    is_clipped: bool = True
+    l2: float = 0.0
     sole_head: str | None = None
     fused_update: Callable[..., tf.Tensor] | None = None
     keras_variable: Any = None

@@ -14,11 +14,12 @@ from tf_flowext._src.jobs.core.variables import VARIABLES
 from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, Watcher
 from tf_flowext._src.jobs.train import accumulation, backward, legacy_training, optimizers
 from tf_flowext._src.jobs.train.optimizers import LOSSES, TRAINING
-from tf_flowext._src.jobs.train.update import Update, square_sum
+from tf_flowext._src.jobs.train.update import Update
 from tf_flowext._src.sharding import notes, transfer
 from tf_flowext._src.sharding.sharded import Sharded
-from tf_flowext._src.updates.clipping import Totals
+from tf_flowext._src.updates.clipping import Totals, square_sum
 from tf_flowext._src.updates.loss_scale import DynamicLossScale, StaticLossScale
+from tf_flowext._src.updates.regularizers import Regularizer
 from tf_flowext._src.updates.storage import Gradient
 
 
@@ -142,7 +143,7 @@ class Step:
         if key not in self._rates:
             self._rates[key] = optimizer.rate(schedule, self._count)
         update = Update(blob, optimizer, self._rates[key])
-        is_simple = self._micro_batches == 1 and not self._needs_whole_gradient(optimizer)
+        is_simple = self._micro_batches == 1 and not self._needs_whole_gradient(update)
         is_native = optimizer.rule.native_constants and not optimizer.apply_all
         # Updating each row of a head that reads them all is the dense update.
         may_go_by_rows = use.sole_head == "all" or self._is_row_wise(update)
@@ -150,14 +151,13 @@ class Step:
             use.fused_update = functools.partial(update.fused, factor)
         return update
 
-    def _needs_whole_gradient(self, optimizer: optimizers.Optimizer) -> bool:
-        return optimizer.clipping is not None or isinstance(self._plan.loss_scale, DynamicLossScale)
+    def _needs_whole_gradient(self, update: Update) -> bool:
+        is_clipped = update.optimizer.clipping is not None and update.blob.use.is_clipped
+        return is_clipped or isinstance(self._plan.loss_scale, DynamicLossScale)
 
     def _stays_dense(self, update: Update) -> bool:
         use = update.blob.use
-        return bool(
-            use.regularizer or use.constraint or self._needs_whole_gradient(update.optimizer)
-        )
+        return bool(use.regularizer or use.constraint or self._needs_whole_gradient(update))
 
     def _is_row_wise(self, update: Update) -> bool:
         opted_in = update.variable.name in self._trace.options.row_wise
@@ -200,13 +200,16 @@ class Step:
 
     def _write(self, after: Any = ()) -> None:
         for update in self._updates:
-            update.regularize()
+            update.regularize(update.blob.use.regularizer)
         for optimizer in dict.fromkeys(update.optimizer for update in self._updates):
             members = [update for update in self._updates if update.optimizer is optimizer]
-            if optimizer.clipping is not None:
-                clip = optimizer.clipping.prepare(functools.partial(_totals, members))
-                for update in members:
+            clipped = [update for update in members if update.blob.use.is_clipped]
+            if optimizer.clipping is not None and clipped:
+                clip = optimizer.clipping.prepare(functools.partial(_totals, clipped))
+                for update in clipped:
                     update.transform(clip)
+            for update in members:
+                update.regularize(Regularizer(l2=update.blob.use.l2))
             if optimizer.apply_all:
                 optimizer.apply_all(members, after)
             else:

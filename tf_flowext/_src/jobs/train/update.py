@@ -15,6 +15,7 @@ from tf_flowext._src.sharding.sharded import on_each
 from tf_flowext._src.storage.store import Variable
 from tf_flowext._src.updates import rules, storage
 from tf_flowext._src.updates.clipping import square_sum
+from tf_flowext._src.updates.regularizers import Regularizer
 from tf_flowext._src.updates.storage import Gradient
 
 
@@ -75,9 +76,8 @@ class Update:
             for name, first in rule.scalars.items()
         }
 
-    def regularize(self) -> None:
-        """Adds the variable's regularizer to the gradients."""
-        regularizer = self.blob.use.regularizer
+    def regularize(self, regularizer: Regularizer) -> None:
+        """Adds a regularizer's penalty to the gradients."""
         if regularizer:
             self.gradients = self._each(
                 lambda g, w: Gradient(regularizer.added_to(g.values, w), g.rows),
@@ -129,7 +129,8 @@ class Update:
         """The head's backward pass on one shard, which scales its gradient by `factor`."""
         self.is_done = True
         regularizer, decay = self.blob.use.regularizer, self.optimizer.decay(self.variable.name)
-        step = class_scores.RowStep(factor, regularizer.l1, regularizer.l2, self.rate, decay)
+        l2 = regularizer.l2 + self.blob.use.l2
+        step = class_scores.RowStep(factor, regularizer.l1, l2, self.rate, decay)
         shards = [variable.shards[rank] for variable in (self.variable, *self.state().values())]
         return done.update(d, shards, self.optimizer.rule, step)
 

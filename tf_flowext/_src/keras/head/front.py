@@ -84,7 +84,7 @@ class Front(tf_seams.SavedModelChildren):
         )
         return (outcome.losses, outcome.ranks) if return_ranks else outcome.losses
 
-    @dispatch.without_autograph
+    @tf_seams.unconverted
     def minimize(
         self, optimizer: Any, loss: Callable[[], tf.Tensor], variables: Iterable[Any] | None = None
     ) -> tf.Tensor:

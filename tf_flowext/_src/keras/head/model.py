@@ -199,7 +199,7 @@ class PartialFCModel(keras.Model):
         self._parts.compiled.record_metrics(Data(y, y_pred, sample_weight))
         return self.get_metrics_result()
 
-    @dispatch.without_autograph
+    @tf_seams.unconverted
     def train_step(self, data: Any) -> dict[str, tf.Tensor]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         states, batches = self._parts.states, []
@@ -214,7 +214,7 @@ class PartialFCModel(keras.Model):
             total = step.minimize(self.optimizer, states, loss, lambda: self.trainable_weights)
         return self._end_step(x, batches[0], total)
 
-    @dispatch.without_autograph
+    @tf_seams.unconverted
     def test_step(self, data: Any) -> dict[str, tf.Tensor]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         # Keras compiles a step as it traces it or not at all, so the native ops need no twins.
@@ -225,18 +225,11 @@ class PartialFCModel(keras.Model):
     def _loss_of(self, x: Any, batch: Data, *, training: bool) -> tf.Tensor:
         takes_mode = "training" in inspect.signature(self.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        return self._with_autograph("compute_loss")(x, *batch, **mode)
-
-    def _with_autograph(self, method: str) -> Callable[..., Any]:
-        """A method to call in a step. Autograph is off there, but an override may count on it."""
-        bound = getattr(self, method)
-        if getattr(type(self), method) is getattr(PartialFCModel, method) or tf.executing_eagerly():
-            return bound
-        return tf_seams.with_autograph(bound)
+        return self.compute_loss(x, *batch, **mode)
 
     def _end_step(self, x: Any, batch: Data, total: tf.Tensor) -> dict[str, tf.Tensor]:
         self._parts.compiled.record_loss(batch, total)
-        results = self._with_autograph("compute_metrics")(x, *batch)
+        results = self.compute_metrics(x, *batch)
         # TensorFlow's all-reduce, which Keras 2's optimizers call even on one device, has a custom
         # gradient. It would keep this graph, and so the centers, for good.
         if not tf.executing_eagerly():
