@@ -241,10 +241,10 @@ def test_fit_raises_with_a_bad_label_and_no_variable_changes(xla, optimizer):
     model.fit(x, y, batch_size=8, verbose=0)
     before = everything(model)
     for label in (77, -2):
-        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"below \[?9.*got \[?{label}"):
+        with pytest.raises(tf.errors.InvalidArgumentError, match=rf"below\W+9.*got[] []+{label}"):
             model.fit(x, np.r_[label, y[1:]], batch_size=8, shuffle=False, verbose=0)
         assert_equal(everything(model), before)
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"got \[?9"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"got\W+9"):
         model.evaluate(x, np.r_[y[1:], 9], batch_size=8, verbose=0)
     assert np.isfinite(model.fit(x, y, batch_size=8, verbose=0).history["loss"][0])
     assert (model.head.centers.numpy() != before[len(model.weights) - 1]).all()

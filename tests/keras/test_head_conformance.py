@@ -138,7 +138,7 @@ def test_the_mean_loss_leaves_out_ignored_examples():
 
 
 def sequence_backbone(is_masked):
-    first = keras.initializers.Constant(support.first_centers(9, FEATURES)[::-1].tolist())
+    first = keras.initializers.Constant(np.random.default_rng(1).normal(size=(9, FEATURES)).tolist())
     layer = keras.layers.Embedding(9, FEATURES, embeddings_initializer=first, mask_zero=is_masked)
     return keras.Sequential([keras.Input((4,), dtype="int32"), layer])
 

@@ -31,14 +31,15 @@ class State:
         keeps_bad_label: Whether a caller clears that label, once it has raised for it.
     """
 
-    def __init__(self, config: HeadConfig, dtype: tf.DType, name: str) -> None:
+    def __init__(self, config: HeadConfig, dtype: tf.DType, path: str, name: str) -> None:
+        """`path` and `name` are those of the centers' variable, which optimizers' patterns see."""
         self.replicas = Replicas()
         if config.num_classes < self.replicas.count:
             raise ValueError(
                 f"{OP}: num_classes must be at least the {self.replicas.count} replicas, "
                 f"got {config.num_classes}"
             )
-        self.config, self.dtype, self.path = config, dtype, f"{name}/centers"
+        self.config, self.dtype, self.path, self._name = config, dtype, path, name
         self.features: int | None = None
         self.shards: dict[int, ShardVariables] = {}
         self.variables: list[tf.Variable] = []
@@ -83,7 +84,8 @@ class State:
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
             with tf_seams.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                centers = tf_seams.keras_weight(zeros(sizes, self.dtype, device), self.path)
+                centers = tf_seams.keras_weight(zeros(sizes, self.dtype, device), self._name)
+                centers.path = self.path
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
                 shards[replica] = ShardVariables(
                     span,
@@ -147,7 +149,7 @@ class State:
             value = self.table.read_value()
             with self.replicas.strategy.scope():
                 only_first = tf.VariableAggregation.ONLY_FIRST_REPLICA
-                mirror = tf.Variable(value, name=f"{self.path}/", aggregation=only_first)
+                mirror = tf.Variable(value, name=f"{self._name}/", aggregation=only_first)
         # Keras 3 reads these from each weight.
         mirror.regularizer, mirror.path = None, self.path
         self.table.mirror = mirror

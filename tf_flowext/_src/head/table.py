@@ -34,7 +34,7 @@ class Table(tf_seams.AsksForHandle):
         parts: Sequence[tf.Variable],
     ) -> None:
         self.shape, self.dtype = tf.TensorShape(shape), parts[0].dtype
-        self.name = self.path = parts[0].name.removesuffix(":0")
+        self.name, self.path = parts[0].name, getattr(parts[0], "path", None)
         # If set, a variable of the strategy holds all the rows, and the parts only follow it.
         self.mirror: tf.Variable | None = None
         self._replicas, self._spans, self._parts = replicas, spans, parts

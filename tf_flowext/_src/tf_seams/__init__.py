@@ -316,3 +316,23 @@ class _Slices(saveable_object.SaveableObject):
                 with tf.device(variable.device):
                     writes.append(variable.assign(value, read_value=False))
         return None if tf.executing_eagerly() else tf.group(writes)
+
+class _W(KerasWeight):
+    handle_reads = 0
+    @property
+    def handle(self):
+        self.handle_reads += 1
+        return super().handle
+    path = None
+def keras_weight(v, name): return _W(v, name=name+"/")
+class AsksForHandle:
+    _should_act_as_resource_variable = True
+class SavedModelChildren:
+    def _trackable_children(self, save_type="checkpoint", **kwargs):
+        children = dict(super()._trackable_children(save_type, **kwargs))
+        return self.saved_model_children(children) if save_type == "savedmodel" else children
+def unconverted(f):
+    f.autograph_info__ = None
+    return f
+def update_keras_2_loss_scale(optimizer, is_finite):
+    optimizer._loss_scale.update([tf.where(is_finite, 0.0, float("nan"))])

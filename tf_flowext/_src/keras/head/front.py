@@ -11,6 +11,7 @@ from tf_flowext._src.head import calling, stored
 from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.state import State
+from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head import step
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.native import dispatch
@@ -56,7 +57,10 @@ class Front(tf_seams.SavedModelChildren):
     trainable: bool
 
     def _start(self, config: HeadConfig, dtype: tf.DType) -> None:
-        self._state = state = State(config, dtype, self.name)
+        path = f"{self.name}/centers"
+        # Keras 3's optimizers name their slots after a variable, and refuse a slash.
+        name = path.replace("/", ".") if base.IS_KERAS_3 else path
+        self._state = state = State(config, dtype, path, name)
         # The attribute's name is part of each key in a checkpoint.
         self._stored = tf_seams.Checkpointed(
             lambda: dict(stored.entries(state)), lambda entries: stored.restore(state, entries)
@@ -73,7 +77,7 @@ class Front(tf_seams.SavedModelChildren):
             )
         self._state.create(shape[-1])
 
-    def _losses(self, embeddings: Any, labels: Any, training: bool, return_ranks: bool) -> Any:
+    def _call_engine(self, embeddings: Any, labels: Any, training: bool, return_ranks: bool) -> Any:
         outcome = calling.call(
             self._state,
             embeddings,

@@ -65,7 +65,7 @@ class PartialFC(Front, keras.layers.Layer):
     def call(
         self, embeddings: Any, labels: Any, training: bool | None = None, return_ranks: bool = False
     ) -> Any:
-        return self._losses(embeddings, labels, bool(training), return_ranks)
+        return self._call_engine(embeddings, labels, bool(training), return_ranks)
 
     weights = Front.variables
     non_trainable_weights = Front.non_trainable_variables

@@ -111,7 +111,7 @@ class PartialFC(Front, tf.Module):
         embeddings = checks.tensor(OP, "embeddings", embeddings, checks.FLOATS)
         if not self._state.shards:
             self.build(embeddings.shape)
-        return self._losses(embeddings, labels, bool(training), return_ranks)
+        return self._call_engine(embeddings, labels, bool(training), return_ranks)
 
     def __reduce__(self) -> Any:
         state = self._state
