@@ -3,7 +3,9 @@
 import difflib
 import inspect
 import numbers
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -130,3 +132,13 @@ def one_of(op: str, conf: Any, kinds: Mapping[str, Callable[..., Any]]) -> Any:
         raise ValueError(f"{op}: expected a dict with one of {', '.join(kinds)}, got {conf!r}")
     ((kind, fields),) = conf.items()
     return call_with_fields(op, kind, kinds[kind], fields)
+
+
+def local_path(op: str, name: str, value: Any) -> Path:
+    """A path argument. It is absolute, so that a later `os.chdir` does not change its meaning."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"{op}: {name} must be a directory's path, got {type(value).__name__}")
+    text = os.fsdecode(value)
+    if not text or "://" in text:
+        raise ValueError(f"{op}: {name} must be on a mounted file system, got {text!r}")
+    return Path(text).absolute()

@@ -10,8 +10,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
+from tf_flowext._src.base import drafts
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.checkpoints import formats, staging
+from tf_flowext._src.checkpoints import formats
 from tf_flowext._src.checkpoints.formats import CheckpointError
 from tf_flowext._src.storage import chunks
 from tf_flowext._src.storage.size import Size
@@ -69,7 +70,7 @@ def to_tensorflow(op: str, tensors: Mapping[str, chunks.Chunked], prefix: Path) 
     total = sum(tensor.nbytes for tensor in tensors.values())
     with (
         Progress(f"saving {prefix}", total) as progress,
-        staging.scratch(op, staging.beside(prefix)) as work,
+        drafts.scratch(op, drafts.beside(prefix)) as work,
         tf.device("CPU:0"),
     ):
         parts: list[str] = []
@@ -85,11 +86,9 @@ def to_tensorflow(op: str, tensors: Mapping[str, chunks.Chunked], prefix: Path) 
         tf.raw_ops.MergeV2Checkpoints(
             checkpoint_prefixes=parts, destination_prefix=str(merged), delete_old_dirs=False
         )
-        staging.sync_tree(merged.parent)
         # Without its index, a TensorFlow checkpoint does not exist.
-        for file in sorted(merged.parent.iterdir(), key=lambda file: file.name == index.name):
-            file.rename(prefix.with_name(file.name))
-        staging.sync(prefix.parent)
+        data = [file for file in merged.parent.iterdir() if file.name != index.name]
+        drafts.publish(merged.with_name(index.name), index, *data)
 
 
 @dataclasses.dataclass(eq=False)

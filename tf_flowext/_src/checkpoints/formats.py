@@ -12,11 +12,10 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import drafts
 from tf_flowext._src.storage.size import Size
 
 DATA, META, DONE, MANIFEST = "out", "meta", "snapshot_done", "tf_flowext.json"
-# Ends the name of a directory that is being written or removed.
-PARTIAL = ".tf_flowext-partial"
 VERSION = 1
 
 # OneFlow's `DataType`. Those from 11 on are newer than v0.4.0.
@@ -65,7 +64,7 @@ def folder_of(name: Any) -> str:
         raise ValueError("it has an unprintable character")
     if {"", ".", ".."} & {*re.split(r"[/\\]", name)}:
         raise ValueError("as a path, it has a part that is empty, '.' or '..'")
-    if name in (DONE, MANIFEST) or name.endswith(PARTIAL):
+    if name in (DONE, MANIFEST) or name.endswith(drafts.PARTIAL):
         raise ValueError("a checkpoint uses that name itself")
     folder = name.replace("/", "%2F").replace("\\", "%5C")
     if len(os.fsencode(folder)) > _MAX_NAME_BYTES:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments, drafts
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.checkpoints import formats, staging
+from tf_flowext._src.checkpoints import formats
 from tf_flowext._src.checkpoints.formats import CheckpointError, Entry
 from tf_flowext._src.storage import chunks
 from tf_flowext._src.storage.size import Size
@@ -105,7 +106,7 @@ def get(path: str | os.PathLike[str]) -> Any:
         A dict from names to objects with `shape`, `dtype` and `numpy()`. If `path` is the
         directory of one variable, that one object.
     """
-    root = staging.local_path("checkpoint.get", "path", path)
+    root = arguments.local_path("checkpoint.get", "path", path)
     found = whole("checkpoint.get", root)
     return next(iter(found.values())) if _is_variable(root) else found
 
@@ -129,8 +130,8 @@ def survey(op: str, root: Path) -> Iterator[StoredTensor | CheckpointError]:
     if only:
         only = only.resolve()
         root = only.parent
-    is_filling = (root / formats.PARTIAL).exists() and not (root / formats.DONE).exists()
-    if is_filling or root.name.endswith(formats.PARTIAL):
+    is_filling = (root / drafts.PARTIAL).exists() and not (root / formats.DONE).exists()
+    if is_filling or root.name.endswith(drafts.PARTIAL):
         raise CheckpointError(f"{op}: {root} is from a save that has not finished")
 
     listed = formats.read_manifest(root)
@@ -158,7 +159,8 @@ def _variable_folders(root: Path) -> list[str]:
 
     # With only its `meta` left, a variable is damaged rather than absent.
     files = (formats.DATA, formats.META)
-    return [path.name for path in root.iterdir() if any(holds(path / file) for file in files)]
+    folders = [path for path in root.iterdir() if not path.name.endswith(drafts.PARTIAL)]
+    return [path.name for path in folders if any(holds(path / file) for file in files)]
 
 
 def _open(name: str, folder: Path, saved: Entry | None) -> StoredTensor:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from absl import logging
 
+from tf_flowext._src.base import arguments, drafts
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.checkpoints import formats, reading, staging
+from tf_flowext._src.checkpoints import formats, reading
 from tf_flowext._src.jobs.core import session
 from tf_flowext._src.storage import chunks
 
@@ -24,7 +25,7 @@ def save(path: str | os.PathLike[str], var_dict: Mapping[str, Any] | None = None
             which is all that training needs to resume exactly, on any number of devices.
     """
     op = "checkpoint.save"
-    root = staging.local_path(op, "path", path)
+    root = arguments.local_path(op, "path", path)
     if not isinstance(var_dict, Mapping | None):
         raise TypeError(f"{op}: var_dict must map names to values, got {type(var_dict).__name__}")
     with session.paused(op, needs_variables=var_dict is None) as variables:
@@ -39,7 +40,10 @@ def write(op: str, root: Path, values: Mapping[str, Any]) -> None:
     tensors = {name: _tensor(f"{op}: {name!r}", value) for name, value in values.items()}
     total = sum(tensor.nbytes for tensor in tensors.values())
     try:
-        with Progress(f"saving {root}", total) as progress, staging.new_directory(op, root) as work:
+        with (
+            Progress(f"saving {root}", total) as progress,
+            drafts.new_folder(op, root, last=formats.DONE) as work,
+        ):
             entries = {
                 name: _write_one(work / folder, tensors[name], progress)
                 for folder, name in folders.items()

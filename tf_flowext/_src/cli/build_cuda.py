@@ -15,7 +15,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.base import devices
+from tf_flowext._src.base import devices, drafts
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.native import cuda_library
 
@@ -59,13 +59,12 @@ def _run(options: argparse.Namespace) -> None:
     try:
         if output.is_dir():
             raise IsADirectoryError("it is a folder")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        # Beside the output, so that a rename replaces it: a running program may have the old one open.
-        with tempfile.TemporaryDirectory(prefix=".build-cuda-", dir=output.parent) as folder:
+        # A running program may have the old library open, so it must not be written in place.
+        with drafts.replacing(output) as draft, tempfile.TemporaryDirectory() as folder:
             print(
                 f"compiling for TensorFlow {stamp.tensorflow} and {stamp.architectures}", flush=True
             )
-            _build(nvcc, architectures, stamp, Path(folder)).replace(output)
+            shutil.copy(_build(nvcc, architectures, stamp, Path(folder)), draft)
     except OSError as error:
         raise CommandError(
             f"cannot write {output}: {error}. Set {cuda_library.VARIABLE} to a file elsewhere, both "

@@ -9,8 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.checkpoints import conversion, formats, reading, staging, writing
+from tf_flowext._src.checkpoints import conversion, formats, reading, writing
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.storage import chunks
@@ -43,7 +44,7 @@ def _run(
 ) -> None:
     given = [getattr(options, name) for name in paths]
     try:
-        function(op, *map(functools.partial(staging.local_path, op), paths, given))
+        function(op, *map(functools.partial(arguments.local_path, op), paths, given))
     except BrokenPipeError:  # As under `| head`.
         sys.exit(1)
     except (OSError, ValueError) as error:

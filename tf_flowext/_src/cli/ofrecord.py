@@ -6,9 +6,7 @@ import contextlib
 import functools
 import io
 import json
-import os
 import random
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,17 +57,13 @@ def reporting() -> Iterator[None]:
 
 @reporting()
 def pack(options: argparse.Namespace) -> None:
-    """Writes the parts and their manifest in a hidden folder, which then takes the output's name."""
+    """Writes the parts and their manifest, which appear together or not at all."""
     require_modules("pack", "PIL", "tqdm")
     from tqdm import tqdm
 
     from tf_flowext._src.cli import pictures
 
-    output = options.output.resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise CommandError(f"{options.output} exists and is not an empty folder")
-    if output == Path.cwd():
-        raise CommandError("the output cannot be the current folder; name a new one")
+    drafts.require_vacant("pack", options.output)
 
     def encoded(path: Path) -> bytes | None:
         try:
@@ -102,18 +96,12 @@ def pack(options: argparse.Namespace) -> None:
             if data := encoded(path):
                 yield {IMAGE: data, LABEL: np.int32(label)}
 
-    partial = output.with_name(drafts.name_for(output.name))
-    partial.mkdir(parents=True)
-    try:
-        count = _deal(readable(), partial, options.parts)
+    # Readers need no manifest, but they refuse a folder without its first part.
+    with drafts.new_folder("pack", options.output, last="part-0") as work:
+        count = _deal(readable(), work, options.parts)
         facts = {"format": "ofrecord", "version": parts.MANIFEST_VERSION, "parts": options.parts}
         facts |= {"records": count, "identities": identities}
-        with open(partial / parts.MANIFEST, "w", encoding="utf-8") as manifest:
-            print(json.dumps(facts, indent=1), file=manifest, flush=True)
-            os.fsync(manifest.fileno())
-        partial.replace(output)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        (work / parts.MANIFEST).write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
     skipped += len(examples) - count
     print(
         f"{options.output}: {count:,} images of {len(identities):,} identities in "

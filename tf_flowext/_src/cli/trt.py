@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.base import drafts
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.tensorrt import api, drawing, interpreter, report, sources
@@ -119,7 +120,7 @@ def _analyze(options: argparse.Namespace) -> None:
 
 
 def _convert(options: argparse.Namespace) -> None:
-    api.require_vacant("trt convert", options.destination)
+    drafts.require_vacant("trt convert", options.destination)
     converted = api.convert(
         _model(options.model),
         options.input,
@@ -155,7 +156,7 @@ def _setup(options: argparse.Namespace) -> None:
     folder = options.folder.absolute()
     python = str(folder / "bin" / "python")
     if not (folder / "pyvenv.cfg").exists():
-        api.require_vacant("trt setup", folder)
+        drafts.require_vacant("trt setup", folder)
         _call([options.python, "-m", "venv", str(folder)], "")
         (folder / _MARK).touch()
     # Someone else's environment is only tried: installing would replace its TensorFlow.

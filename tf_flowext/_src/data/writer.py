@@ -5,6 +5,7 @@ import os
 import struct
 import weakref
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -33,13 +34,18 @@ class OFRecordWriter:
         folder, name = os.path.split(self._path)
         if tf.io.gfile.isdir(self._path) or not name:
             raise IsADirectoryError(f"{_OP}: path must name a file, got the folder {self._path}")
-        self._partial = os.path.join(folder, drafts.name_for(name))
         self._file: Any
         if parts.is_local(self._path):
             if not os.path.isdir(folder):
                 raise FileNotFoundError(f"{_OP}: the folder of {self._path} does not exist")
+            if os.path.exists(self._path) and not os.path.isfile(self._path):
+                raise ValueError(f"{_OP}: {self._path} is not a regular file")
+            self._target = Path(os.path.realpath(self._path))
+            # Not `drafts.replacing`, which would delete the records of a writer that is left open.
+            self._partial = str(self._target.with_name(drafts.unique_name()))
             self._file = open(self._partial, "xb")  # noqa: SIM115
         else:
+            self._partial = os.path.join(folder, drafts.unique_name())
             self._file = tf.io.gfile.GFile(self._partial, "wb")
             self._file.write(b"")
         warning = "tf_flowext: the OFRecordWriter of %s was not closed; its records are in %s"
@@ -71,11 +77,11 @@ class OFRecordWriter:
         if not self._unclosed.alive:
             return
         try:
-            self._file.flush()
-            if parts.is_local(self._path):
-                os.fsync(self._file.fileno())
             self._file.close()
-            tf.io.gfile.rename(self._partial, self._path, overwrite=True)
+            if parts.is_local(self._path):
+                drafts.publish(Path(self._partial), self._target)
+            else:
+                tf.io.gfile.rename(self._partial, self._path, overwrite=True)
         except BaseException:
             self._discard()
             raise

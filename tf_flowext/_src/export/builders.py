@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import saving
 from tf_flowext._src.jobs.run import portable
 from tf_flowext._src.jobs.run.job import Job
@@ -18,7 +17,7 @@ class ModelBuilder:
     """
 
     def __init__(self, save_path: str | os.PathLike[str]) -> None:
-        self._path = staging.local_path("ModelBuilder", "save_path", save_path)
+        self._path = arguments.local_path("ModelBuilder", "save_path", save_path)
         self._name = self._path.name
         self._version: int | None = None
         self._graphs: dict[str, GraphBuilder] = {}

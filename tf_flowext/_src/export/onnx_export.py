@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.checkpoints import reading, staging
+from tf_flowext._src.checkpoints import reading
 from tf_flowext._src.export import batching, served, sources
 from tf_flowext._src.export.graphs import Graph
 from tf_flowext._src.jobs.run import portable
@@ -80,7 +80,7 @@ def export(
 def _target(filename: Any) -> Path:
     if not isinstance(filename, str | os.PathLike):
         raise TypeError(f"{_OP}: onnx_filename must be a file's path, got {filename!r}")
-    path = Path(os.path.realpath(staging.local_path(_OP, "onnx_filename", filename)))
+    path = Path(os.path.realpath(arguments.local_path(_OP, "onnx_filename", filename)))
     if path.exists() and not path.is_file():
         raise ValueError(f"{_OP}: onnx_filename must name a file, but {path} is not one")
     return path

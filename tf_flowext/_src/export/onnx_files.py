@@ -1,6 +1,5 @@
 """Converts a graph with tf2onnx, checks the model, and writes it."""
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -14,7 +13,6 @@ from tf2onnx import constants, optimizer, tf_loader, tfonnx
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments, drafts, graph_defs, notices
 from tf_flowext._src.base.version import __version__
-from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import graphs, onnx_ops
 from tf_flowext._src.export.graphs import Graph
 
@@ -179,26 +177,17 @@ def _fault(model: Any, opset: int) -> str | None:
 
 
 def _save(path: Path, model: Any, large: Mapping[str, np.ndarray], is_external: bool) -> None:
-    data = path.with_name(f"{path.name}.data")
     for name, value in large.items():
         kind = onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
         tensor = model.graph.initializer.add(name=name, data_type=kind, dims=value.shape)
         if not is_external:
             tensor.raw_data = value.tobytes()
-    staging.make(path.parent)
-    with contextlib.ExitStack() as stack:
-        draft = stack.enter_context(drafts.replacing(path))
+    with drafts.replacing(path) as draft:
         if is_external:
-            weights = stack.enter_context(drafts.replacing(data))
-            with open(weights, "wb") as file:
+            data = draft.with_name(f"{draft.name}.data")
+            with data.open("wb") as file:
                 _move_weights(model, large, file, data.name)
-            staging.sync(weights)
         draft.write_bytes(model.SerializeToString())
-        staging.sync(draft)
-        if is_external:
-            # The old model must never be found beside the new weights.
-            path.unlink(missing_ok=True)
-    staging.sync(path.parent)
 
 
 def _move_weights(model: Any, large: Mapping[str, np.ndarray], file: Any, location: str) -> None:

@@ -10,8 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.base import notices
-from tf_flowext._src.checkpoints import staging
+from tf_flowext._src.base import drafts, notices
 from tf_flowext._src.export import batching, manifest, sources
 from tf_flowext._src.export.graphs import Graph, handles
 from tf_flowext._src.jobs.run import portable
@@ -83,13 +82,10 @@ def save(
             "call AsDefault() on that one, or rename it"
         )
     model.weights = [*weights.copies.values()]
-    with staging.scratch(op, staging.beside(path)) as work:
+    with drafts.new_folder(op, path, last=tf.saved_model.SAVED_MODEL_FILENAME_PB) as work:
         tf.saved_model.save(model, os.fspath(work), functions)
         manifest.Manifest(name, version, default, graphs, [*weights.copies]).write(work)
-        staging.sync_tree(work)
         _require_new(op, path)
-        work.rename(path)
-    staging.sync(root)
 
 
 class _Weights:

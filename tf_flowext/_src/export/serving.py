@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments, coverage, devices
-from tf_flowext._src.checkpoints import staging
 from tf_flowext._src.export import manifest, served
 from tf_flowext._src.sharding.resources import Request, Resources
 
@@ -109,7 +108,7 @@ class InferenceSession:
         version = None
         if model_version is not ModelVersionPolicy.LATEST:
             version = arguments.integer(op, "model_version", model_version, minimum=0)
-        root = staging.local_path(op, "saved_model_dir", saved_model_dir)
+        root = arguments.local_path(op, "saved_model_dir", saved_model_dir)
         path = served.version_path(op, root, version)
         contents = manifest.read(op, path)
         name = contents.default_graph if graph_name is None else graph_name
@@ -131,7 +130,7 @@ class InferenceSession:
     def set_checkpoint_path(self, checkpoint_path: str | os.PathLike[str]) -> None:
         """Has `launch` take the weights from a `flow.checkpoint`, in place of the model's own."""
         op = self._require("set_checkpoint_path", self.SessionStatus.OPEN)
-        self._checkpoint = staging.local_path(op, "checkpoint_path", checkpoint_path)
+        self._checkpoint = arguments.local_path(op, "checkpoint_path", checkpoint_path)
 
     def launch(self) -> None:
         """Ends the loading, and allows `run`."""

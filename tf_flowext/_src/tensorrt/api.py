@@ -1,7 +1,6 @@
 """`analyze` and `convert`."""
 
 import os
-import tempfile
 import threading
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import drafts
 from tf_flowext._src.tensorrt import sources
 from tf_flowext._src.tensorrt.conversion import Conversion
 from tf_flowext._src.tensorrt.report import Report
@@ -82,18 +82,9 @@ class Converted:
 
         It holds engines only if TensorRT is there. Otherwise it has stock ops, and runs anywhere.
         """
-        op, folder = "tensorrt.save", Path(path).resolve()
-        require_vacant(op, folder)
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with self._lock, tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as staging:
-            self._conversion.save(op, os.path.join(staging, "model"))
-            os.replace(os.path.join(staging, "model"), folder)
-
-
-def require_vacant(op: str, folder: Path) -> None:
-    """Raises if a model cannot be written to `folder` without losing something."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FileExistsError(f"{op}: {str(folder)!r} exists, and is not an empty folder")
+        op, last = "tensorrt.save", tf.saved_model.SAVED_MODEL_FILENAME_PB
+        with self._lock, drafts.new_folder(op, Path(path), last) as work:
+            self._conversion.save(op, os.fspath(work))
 
 
 def convert(

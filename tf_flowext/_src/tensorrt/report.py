@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tf_flowext._src.base import graph_defs
+from tf_flowext._src.base import drafts, graph_defs
 from tf_flowext._src.base.tables import table
 from tf_flowext._src.tensorrt import drawing
 from tf_flowext._src.tensorrt.interpreter import Segmented
@@ -109,7 +109,9 @@ class Report:
         for node, op, reason in self.rejected:
             boxes[node] = drawing.Box("rejected", [f"{node} ({op})", *_wrapped(reason)])
         title = [part for line in self.summary().splitlines() for part in textwrap.wrap(line, 90)]
-        Path(path).write_text(render(title, boxes, self.edges), encoding="utf-8")
+        text = render(title, boxes, self.edges)
+        with drafts.replacing(Path(path)) as draft:
+            draft.write_text(text, encoding="utf-8")
 
     def __repr__(self) -> str:
         engines = [

@@ -19,7 +19,9 @@ from tf_flowext._src.native import library
 def run(options: argparse.Namespace) -> None:
     """Trains, tests and reports."""
     output = options.output
-    if output.is_dir() or not os.access(output if output.exists() else output.parent, os.W_OK):
+    # A file is replaced by a rename in its folder, and a device such as /dev/null is written in place.
+    is_device = output.exists() and not output.is_file()
+    if output.is_dir() or not os.access(output if is_device else output.resolve().parent, os.W_OK):
         raise CommandError(f"cannot write the figure to {output}; choose another --output")
     if options.export:
         _require_writable(options.export)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure, SubFigure
 
+from tf_flowext._src.base import drafts
 from tf_flowext._src.cli.demo.task import Task
 
 _SHOWN_PROBES, _SHOWN_MATCHES = 6, 4
@@ -49,7 +50,8 @@ def save(path: Path, title: str, losses: Sequence[float], task: Task, matches: M
     histogram.set(title="Pairs from unseen classes", xlabel="cosine similarity")
     histogram.legend(loc="upper left")
     _draw_retrievals(retrievals, task, matches.nearest)
-    figure.savefig(path, format="png", dpi=110)
+    with drafts.replacing(path) as draft:
+        figure.savefig(draft, format="png", dpi=110)
 
 
 def _draw_retrievals(figure: SubFigure, task: Task, nearest: np.ndarray) -> None:
