@@ -135,7 +135,8 @@ class Front(tf_seams.SavedModelChildren):
                 f"that the head computed under the tape; got {gradients!r}"
             )
         rows = step.shard_gradient(state, given[0]) if given else None
-        step.apply(settings, {state: rows}, None if others is None else list(others))
+        pairs = None if others is None else list(others)
+        step.apply(settings, {state: rows}, pairs, [rows.values] if rows else [])
 
     @property
     def centers(self) -> Any:

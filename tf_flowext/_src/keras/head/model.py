@@ -98,7 +98,7 @@ class PartialFCModel(keras.Model):
             outputs = backbone.outputs
             self._build_heads(outputs[0] if len(outputs) == 1 else outputs)
             if base.IS_KERAS_3:
-                self.build(backbone.input_shape)
+                self.build(tf.nest.map_structure(lambda x: tuple(x.shape), self._parts.specs))
             self.built = True
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:
@@ -349,6 +349,10 @@ class PartialFCModel(keras.Model):
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports as Keras does, without the centers. The inputs keep their structure and names."""
         parts = self._parts
+        is_backbone = type(self).call is PartialFCModel.call and inputs.declared(self.backbone) is not None
+        if base.IS_KERAS_3 and is_backbone:
+            # Keras 3 also traces any other model on float32 inputs, whatever it takes.
+            return self.backbone.export(filepath, *args, **kwargs)
         parts.is_exporting = True
         try:
             if parts.specs is None:

@@ -21,8 +21,8 @@ class Outputs:
         self.is_single = list(heads) == [ONLY]
         self.names: list[str] | None = [ONLY] if self.is_single else None
         if not self.is_single and getattr(backbone, "outputs", None):
-            is_dict = isinstance(backbone.output_shape, Mapping)
-            self.names = sorted(backbone.output_shape) if is_dict else list(backbone.output_names)
+            is_dict = isinstance(backbone.output, Mapping)
+            self.names = sorted(backbone.output) if is_dict else list(backbone.output_names)
         self.require_known("head", heads)
 
     def require_known(self, what: str, names: Any) -> None:

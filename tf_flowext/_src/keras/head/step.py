@@ -60,7 +60,7 @@ def minimize(
     # An eager update would copy the centers while these still held them.
     step.reads.clear()
     del sources, found
-    apply(settings, rows, pairs, has_fused=bool(fused))
+    apply(settings, rows, pairs, [value], has_fused=bool(fused))
     return value
 
 
@@ -127,6 +127,7 @@ def apply(
     settings: Settings,
     rows: Mapping[State, Gradient | None],
     others: Sequence[Pair] | None,
+    after: Sequence[tf.Tensor],
     *,
     has_fused: bool = False,
 ) -> None:
@@ -135,6 +136,8 @@ def apply(
     Args:
         rows: For each head, the gradient of this replica's centers, if one is left to apply.
         others: With None the optimizer is only read, and takes no step of its own.
+        after: Tensors that wait for the labels' assertion. The optimizer's counter and its weight
+            decay wait for no gradient, and must not move if that fails.
         has_fused: Whether a backward kernel has already updated a head.
     """
     heads, replicas = list(rows), next(iter(rows)).replicas
@@ -176,9 +179,8 @@ def apply(
     if others is None:
         return
     variables = [variable for _, variable in pairs]
-    with undone_after_bad_label(
-        heads, lambda: [*variables, *tf.nest.flatten(_variables_of(settings))]
-    ):
+    guard = undone_after_bad_label(heads, lambda: [*variables, *_variables_of(settings)])
+    with guard, tf.control_dependencies(after):
         if not rest:
             # Keras counts no step that has no gradients, which would stall a schedule and a loss scale.
             replicas.across(functools.partial(settings.count_step, is_finite))
