@@ -122,10 +122,14 @@ void Forward(const HeadInputs& in, const HeadOutputs& out, int threads) {
   const Schedule<T> plan(in, threads);
   const Scratch<T> maxima(plan.parts * plan.padded_batch), sums(plan.parts * plan.padded_batch);
   std::fill_n(static_cast<T*>(out.target), in.batch, T{0});
+  std::vector<T> thresholds(plan.padded_batch);
+  std::vector<int64_t> ranks(plan.parts * plan.padded_batch);
+  if (out.ranks) std::copy_n(static_cast<const T*>(out.thresholds), in.batch, thresholds.data());
   ParallelFor(plan.parts, plan.seats, [&](int64_t part, int seat) {
     const int64_t at = part * plan.padded_batch;
     HeadKernelsFor<T>(plan.simd).forward(
-        {plan.Part(part, seat), &out, maxima.get() + at, sums.get() + at});
+        {plan.Part(part, seat), &out, maxima.get() + at, sums.get() + at,
+         out.ranks ? thresholds.data() : nullptr, ranks.data() + at});
   });
   for (int64_t i = 0; i < in.batch; ++i) {
     const int64_t end = plan.parts * plan.padded_batch;
@@ -137,6 +141,9 @@ void Forward(const HeadInputs& in, const HeadOutputs& out, int threads) {
       sum += sums.get()[at] * std::exp(maxima.get()[at] - top);
     }
     static_cast<T*>(out.others)[i] = static_cast<T>(sum == 0 ? kNoLogit : top + std::log(sum));
+    if (!out.ranks) continue;
+    out.ranks[i] = 0;
+    for (int64_t at = i; at < end; at += plan.padded_batch) out.ranks[i] += ranks[at];
   }
 }
 

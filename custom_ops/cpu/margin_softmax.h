@@ -10,6 +10,10 @@
 
 namespace flowext {
 
+// Without an epsilon, a center whose squared norm is at most this has no direction, and is left as
+// it is. The twin of `EPSILON` in `kernels/normalize.py`.
+constexpr double kZeroSquare = 1e-12;
+
 // Arrays typed `void` hold the compute type of `storage`, unless they are said to hold `storage`.
 struct HeadInputs {
   DType storage;
@@ -18,18 +22,23 @@ struct HeadInputs {
   const void* centers;     // (any, features) of `storage`.
   const int64_t* rows;     // (classes): the rows of `centers` in use. Null for 0, 1, 2, ...
   const int64_t* targets;  // (batch): an index into `rows`, or -1 for none.
+  float epsilon;           // Unless it is 0, a center is divided by sqrt(max(its square, epsilon)).
 };
 
 struct HeadOutputs {
   void* others;  // (batch): the log-sum-exp.
   void* target;  // (batch): the target's logit, or 0.
   void* logits;  // LogitsToKeep() elements for the backward pass, or null.
+  // Both (batch), or both null. A rank counts the other logits that are not below the example's
+  // threshold, so a NaN on either side counts.
+  const void* thresholds = nullptr;
+  int64_t* ranks = nullptr;
 };
 
 // What the backward pass does with each center's gradient.
-enum class CenterAction : int { kNothing, kReturn, kSgd, kMomentum, kAdam };
+enum class CenterAction : int { kNothing, kReturn, kSgd, kMomentum, kNesterov, kAdam };
 
-// The order of the update's hyperparameters; `updates/rules.py` has the formulas.
+// The order of the update's hyperparameters: the twin of `Hyper` in `head/scores/native.py`.
 enum Hyper : int { kGradientScale, kL1, kL2, kRate, kDecay, kBeta1, kBeta2, kEpsilon, kHyperCount };
 
 struct HeadBackwardArgs {

@@ -30,6 +30,8 @@ struct HeadForwardPart : HeadPart<T> {
   const HeadOutputs* outputs;
   T* maximum;  // (padded_batch): this part's largest logit,
   T* sum;      // and its sum of exp(logit - maximum).
+  const T* thresholds;  // (padded_batch), or null for no ranks.
+  int64_t* ranks;       // (padded_batch): this part's share of them, which starts at zero.
 };
 
 template <typename T>

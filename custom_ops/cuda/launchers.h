@@ -61,6 +61,7 @@ struct CenterArgs {
   int64_t stored, features, classes;
   const void* centers;  // (stored, features) of `dtype`.
   const int64_t* rows;  // (classes). One outside [0, stored) gives a row of NaN.
+  float epsilon;        // As in `HeadInputs`.
 };
 
 // `units`, `d_units` and `d_centers` are (classes, features). The last is of `dtype`, and in
@@ -75,8 +76,16 @@ struct ScoreArgs {
   const int64_t* targets;  // (batch). One outside [0, classes) is no target.
 };
 
+// Each is (batch), and means what it does in `HeadOutputs`.
+struct ScoreOutputs {
+  float* others;
+  float* target;
+  const float* thresholds = nullptr;
+  int64_t* ranks = nullptr;
+};
+
 int64_t ScoreScratchSize(int64_t batch, int64_t classes);
-cudaError_t ClassScores(const ScoreArgs& args, float* others, float* target, float* scratch,
+cudaError_t ClassScores(const ScoreArgs& args, const ScoreOutputs& outputs, float* scratch,
                         cudaStream_t stream);
 // `others` may come from more classes than these. `d_logits` may be `logits`.
 cudaError_t ClassScoresGrad(const ScoreArgs& args, const float* others, const float* d_others,

@@ -1,6 +1,5 @@
 // The head's stages between its matrix products.
-#include <type_traits>
-
+#include "cpu/margin_softmax.h"
 #include "cuda/launchers.h"
 #include "cuda/packs.cuh"
 
@@ -11,7 +10,7 @@ namespace {
 constexpr int N = kWidest<float>;
 using Floats = Pack<float, N>;
 
-// A warp's center. The twin of `inverse_norms` in `kernels/normalize.py`.
+// A warp's center. The twin of `_inverse_norms` in `head/scores/composite.py`.
 template <typename S>
 struct Center {
   __device__ Center(const CenterArgs& args, const Team& team, int64_t index) {
@@ -26,9 +25,9 @@ struct Center {
       for (int k = 0; k < N; ++k) square += Widen(pack.at[k]) * Widen(pack.at[k]);
     }
     square = team.Sum(square);
-    is_zero = square <= 1e-12f;
-    const float inverse_of_zero = std::is_same<S, Float16>::value ? 1.0f : 1e6f;
-    inverse_norm = !exists ? NAN : is_zero ? inverse_of_zero : 1 / sqrtf(square);
+    const float epsilon = args.epsilon, short_square = epsilon > 0 ? epsilon : 1;
+    is_short = epsilon > 0 ? square < epsilon : square <= static_cast<float>(kZeroSquare);
+    inverse_norm = exists ? 1 / sqrtf(is_short ? short_square : square) : NAN;
   }
 
   __device__ Floats Unit(int64_t d) const {
@@ -41,7 +40,7 @@ struct Center {
 
   const S* values;
   int64_t size;  // 0 for a row that does not exist, so that nothing is read.
-  bool is_zero;
+  bool is_short;
   float inverse_norm;
 };
 
@@ -70,7 +69,7 @@ __global__ void __launch_bounds__(kBlock)
       for (int k = 0; k < N; ++k) along += unit.at[k] * d_unit.at[k];
     }
     along = team.Sum(along);
-    if (center.is_zero) along = 0;
+    if (center.is_short) along = 0;
     for (int64_t d = team.rank * N; d < features; d += kWarp * N) {
       const Floats unit = center.Unit(d), d_unit = Load<N>(d_units + j * features, d, features);
       Pack<S, N> result;
@@ -106,9 +105,16 @@ struct Segment {
   int64_t target;  // Outside [0, size) if it is elsewhere.
 };
 
-// Gives each segment's largest other logit, and its sum of exp(logit - largest).
+// What each segment makes of its other logits.
+struct SegmentScores {
+  float* tops;   // The largest.
+  float* sums;   // The sum of exp(logit - largest).
+  float* ranks;  // The count of those not below the threshold, which is small enough to be exact.
+};
+
 __global__ void __launch_bounds__(kBlock)
-    SegmentKernel(ScoreArgs args, int64_t segments, int team_size, float* tops, float* sums) {
+    SegmentKernel(ScoreArgs args, int64_t segments, int team_size, const float* thresholds,
+                  SegmentScores scores) {
   const Team team(team_size);
   for (int64_t index = team.first; index < args.batch * segments; index += team.stride) {
     const Segment segment(args, segments, index);
@@ -123,22 +129,28 @@ __global__ void __launch_bounds__(kBlock)
         }
       });
     };
-    float top = kNoLogit, sum = 0;
-    for_each_other([&](float logit) { top = fmaxf(top, logit); });
+    const float threshold = thresholds ? thresholds[segment.example] : 0.0f;
+    float top = kNoLogit, sum = 0, rank = 0;
+    for_each_other([&](float logit) {
+      top = fmaxf(top, logit);
+      rank += logit < threshold ? 0.0f : 1.0f;
+    });
+    if (thresholds) rank = team.Sum(rank);
     top = team.Max(top);
     for_each_other([&](float logit) { sum += Exp(logit - top); });
     sum = team.Sum(sum);
     if (team.rank == 0) {
-      tops[index] = top;
-      sums[index] = sum;
+      scores.tops[index] = top;
+      scores.sums[index] = sum;
+      if (thresholds) scores.ranks[index] = rank;
     }
   }
 }
 
 __global__ void __launch_bounds__(kBlock)
-    MergeKernel(ScoreArgs args, int64_t segments, const float* tops, const float* sums,
-                float* others, float* target) {
+    MergeKernel(ScoreArgs args, int64_t segments, SegmentScores scores, ScoreOutputs out) {
   const Team team(kWarp);
+  const float *const tops = scores.tops, *const sums = scores.sums;
   for (int64_t i = team.first; i < args.batch; i += team.stride) {
     const int64_t begin = i * segments + team.rank, end = (i + 1) * segments;
     float top = kNoLogit, sum = 0;
@@ -146,10 +158,17 @@ __global__ void __launch_bounds__(kBlock)
     top = team.Max(top);
     for (int64_t at = begin; at < end; at += kWarp) sum += sums[at] * Exp(tops[at] - top);
     sum = team.Sum(sum);
+    if (out.ranks) {
+      int64_t rank = 0;
+      for (int64_t at = begin; at < end; at += kWarp) rank += static_cast<int>(scores.ranks[at]);
+      rank = team.Sum(rank);
+      if (team.rank == 0) out.ranks[i] = rank;
+    }
     if (team.rank != 0) continue;
     const int64_t label = args.targets[i];
-    others[i] = sum == 0 ? kNoLogit : top + logf(sum);
-    target[i] = label >= 0 && label < args.classes ? args.logits[i * args.classes + label] : 0.0f;
+    const bool has_target = label >= 0 && label < args.classes;
+    out.others[i] = sum == 0 ? kNoLogit : top + logf(sum);
+    out.target[i] = has_target ? args.logits[i * args.classes + label] : 0.0f;
   }
 }
 
@@ -192,19 +211,18 @@ cudaError_t UnitCentersGrad(const CenterArgs& args, const float* d_units, void* 
 }
 
 int64_t ScoreScratchSize(int64_t batch, int64_t classes) {
-  return 2 * batch * CeilDiv(classes, kSegmentClasses);
+  return 3 * batch * CeilDiv(classes, kSegmentClasses);
 }
 
-cudaError_t ClassScores(const ScoreArgs& args, float* others, float* target, float* scratch,
+cudaError_t ClassScores(const ScoreArgs& args, const ScoreOutputs& outputs, float* scratch,
                         cudaStream_t stream) {
   const int64_t segments = CeilDiv(args.classes, kSegmentClasses), count = args.batch * segments;
   const int team_size = TeamSizeFor(args.classes);
-  float* const sums = scratch + count;
-  const cudaError_t error =
-      Launch(SegmentKernel, count * team_size, stream, args, segments, team_size, scratch, sums);
+  const SegmentScores scores{scratch, scratch + count, scratch + 2 * count};
+  const cudaError_t error = Launch(SegmentKernel, count * team_size, stream, args, segments,
+                                   team_size, outputs.thresholds, scores);
   if (error != cudaSuccess) return error;
-  return Launch(MergeKernel, args.batch * kWarp, stream, args, segments, scratch, sums, others,
-                target);
+  return Launch(MergeKernel, args.batch * kWarp, stream, args, segments, scores, outputs);
 }
 
 cudaError_t ClassScoresGrad(const ScoreArgs& args, const float* others, const float* d_others,

@@ -24,6 +24,25 @@ int64_t Attributes::Int(const char* name) const {
   return value;
 }
 
+float Attributes::Float(const char* name) const {
+  const Status status;
+  float value = 0;
+  TF_OpKernelConstruction_GetAttrFloat(construction_, name, &value, status);
+  status.Check();
+  return value;
+}
+
+std::string Attributes::String(const char* name) const {
+  const Status status;
+  int32_t list_size = 0, length = 0;
+  TF_OpKernelConstruction_GetAttrSize(construction_, name, &list_size, &length, status);
+  status.Check();
+  std::string value(length, '\0');
+  TF_OpKernelConstruction_GetAttrString(construction_, name, value.data(), value.size(), status);
+  status.Check();
+  return value;
+}
+
 int Attributes::Threads() const {
   const int64_t asked = Int("threads");
   return static_cast<int>(std::clamp<int64_t>(asked ? asked : default_threads.load(), 1, 1024));

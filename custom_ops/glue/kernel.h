@@ -9,6 +9,7 @@
 
 #include <exception>
 #include <new>
+#include <string>
 
 #include "glue/tensor.h"
 
@@ -18,6 +19,8 @@ class Attributes {
  public:
   explicit Attributes(TF_OpKernelConstruction* construction) : construction_(construction) {}
   int64_t Int(const char* name) const;
+  float Float(const char* name) const;
+  std::string String(const char* name) const;
   int Threads() const;
 
  private:

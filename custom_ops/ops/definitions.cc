@@ -59,19 +59,24 @@ const bool defined = [] {
   Define("FlowextPartialFcSample", {"labels: int64", "num_classes: int64", "random_bits: int64"},
          {"mapped: int64", "sampled: int64"}, {}, FirstLikeFirst);
 
-  // In the head's ops, `rows` is ignored unless `sampled` is 1.
-  Define("FlowextMarginSoftmax", {"embeddings: T", "centers: S", "rows: int64", "labels: int64"},
-         {"others: T", "target: T", "logits: T"}, {kS, kT, "sampled: int"}, UnknownShapes);
+  // In the head's ops, `rows` is ignored unless `sampled` is 1, and an `epsilon` of 0 is none.
+  // Empty `thresholds` give empty `ranks`.
+  constexpr const char* kEpsilon = "epsilon: float = 0";
+  Define("FlowextMarginSoftmax",
+         {"embeddings: T", "centers: S", "rows: int64", "labels: int64", "thresholds: T"},
+         {"others: T", "target: T", "ranks: int64", "logits: T"},
+         {kS, kT, "sampled: int", kEpsilon}, UnknownShapes);
   Define("FlowextMarginSoftmaxGrad",
          {"embeddings: T", "centers: S", "rows: int64", "labels: int64", "others: T", "logits: T",
           "d_others: T", "d_target: T"},
-         {"d_embeddings: T", "d_centers: S"}, {kS, kT, "sampled: int", "for_centers: int"},
-         FirstLikeFirst);
-  // `variables` holds the centers, then the state of SGD (none), momentum (one) or Adam (two).
+         {"d_embeddings: T", "d_centers: S"},
+         {kS, kT, "sampled: int", "for_centers: int", kEpsilon}, FirstLikeFirst);
+  // `variables` holds the centers, then the slots of `rule`.
   Define("FlowextMarginSoftmaxUpdate",
          {"variables: N * resource", "embeddings: T", "rows: int64", "labels: int64", "others: T",
           "logits: T", "d_others: T", "d_target: T", "hyper: T"},
-         {"d_embeddings: T"}, {"N: int >= 1", kT, "sampled: int"}, UnknownShapes);
+         {"d_embeddings: T"}, {"N: int >= 1", kT, "sampled: int", "rule: string", kEpsilon},
+         UnknownShapes);
 
   Define("FlowextZeros", {"sizes: int64"}, {"zeros: S"}, {kS}, UnknownShapes);
 

@@ -1,5 +1,7 @@
 #include "cpu/margin_softmax.h"
 
+#include <cmath>
+
 #include "glue/kernel.h"
 #include "glue/variables.h"
 
@@ -9,10 +11,17 @@ namespace {
 struct HeadKernel {
   static constexpr const char* kName = "margin_softmax_loss";
   const bool sampled;
+  const float epsilon;
   const int threads;
 
   explicit HeadKernel(const Attributes& attributes)
-      : sampled(attributes.Int("sampled") != 0), threads(attributes.Threads()) {}
+      : sampled(attributes.Int("sampled") != 0),
+        epsilon(attributes.Float("epsilon")),
+        threads(attributes.Threads()) {
+    if (!(epsilon >= 0 && std::isfinite(epsilon))) {
+      Reject("epsilon must be in [0, inf), got ", epsilon);
+    }
+  }
 
   // `rows` is input `first` and `labels` the next. TensorFlow keeps inputs alive while the op
   // runs, so the pointers outlive the Tensors made here.
@@ -31,7 +40,7 @@ struct HeadKernel {
     const int64_t classes = sampled ? rows.size() : stored;
     labels.RequireShape({batch}).RequireIndices(-1, classes);
     return {centers.dtype(), batch, features, classes, embeddings.data(), centers.data(),
-            sampled ? rows.data<int64_t>() : nullptr, labels.data<int64_t>()};
+            sampled ? rows.data<int64_t>() : nullptr, labels.data<int64_t>(), epsilon};
   }
 
   // Reads `others`, `logits`, `d_others` and `d_target`, from input `first` on.
@@ -57,11 +66,16 @@ struct ForwardKernel : HeadKernel {
   void Compute(const Context& context) const {
     const Tensor embeddings = context.Input(0, "embeddings"), centers = context.Input(1, "centers");
     const HeadInputs inputs = CheckedInputs(context, embeddings, centers, 2);
+    const Tensor thresholds = context.Input(4, "thresholds");
+    const int64_t ranked = thresholds.size() ? inputs.batch : 0;
+    thresholds.RequireShape({ranked});
     const Tensor others = context.Output(0, {inputs.batch});
     const Tensor target = context.Output(1, {inputs.batch});
-    const Tensor logits = context.Output(2, {LogitsToKeep(inputs)});
-    HeadForward(inputs, {others.data(), target.data(), logits.size() ? logits.data() : nullptr},
-                threads);
+    const Tensor ranks = context.Output(2, {ranked});
+    const Tensor logits = context.Output(3, {LogitsToKeep(inputs)});
+    HeadOutputs outputs{others.data(), target.data(), logits.size() ? logits.data() : nullptr};
+    if (ranked) outputs.thresholds = thresholds.data(), outputs.ranks = ranks.data<int64_t>();
+    HeadForward(inputs, outputs, threads);
   }
 };
 
@@ -94,12 +108,38 @@ void RequireDistinctRows(const HeadInputs& inputs, int64_t stored) {
   }
 }
 
+struct Rule {
+  const char* name;
+  CenterAction action;
+  int slots;
+};
+
+constexpr Rule kRules[] = {{"sgd", CenterAction::kSgd, 0},
+                           {"momentum", CenterAction::kMomentum, 1},
+                           {"nesterov", CenterAction::kNesterov, 1},
+                           {"adam", CenterAction::kAdam, 2}};
+
+Rule RuleNamed(const std::string& name) {
+  std::string known;
+  for (const Rule& rule : kRules) {
+    if (name == rule.name) return rule;
+    known += Join(known.empty() ? "'" : ", '", rule.name, "'");
+  }
+  Reject("rule must be one of ", known, ", got '", name, "'");
+}
+
 struct UpdateKernel : HeadKernel {
+  const Rule rule;
   const int count;
 
   explicit UpdateKernel(const Attributes& attributes)
-      : HeadKernel(attributes), count(static_cast<int>(attributes.Int("N"))) {
-    if (count > 3) Reject("an update has at most 3 variables, got ", count);
+      : HeadKernel(attributes),
+        rule(RuleNamed(attributes.String("rule"))),
+        count(static_cast<int>(attributes.Int("N"))) {
+    if (count != 1 + rule.slots) {
+      Reject("variables must have length ", 1 + rule.slots, " for the rule '", rule.name,
+             "', got ", count);
+    }
   }
 
   void Compute(const Context& context) const {
@@ -118,10 +158,8 @@ struct UpdateKernel : HeadKernel {
     }
     args.hyper = hyper.RequireShape({kHyperCount}).data();
     const Tensor d_embeddings = context.Output(0, embeddings.shape());
-    constexpr CenterAction kRules[] = {CenterAction::kSgd, CenterAction::kMomentum,
-                                       CenterAction::kAdam};
     args.d_embeddings = d_embeddings.data();
-    args.action = kRules[count - 1];
+    args.action = rule.action;
     args.destination = centers.data();
     HeadBackward(inputs, args, threads);
   }

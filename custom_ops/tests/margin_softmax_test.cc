@@ -11,11 +11,12 @@ namespace {
 
 constexpr CenterAction kActions[] = {CenterAction::kNothing, CenterAction::kReturn,
                                      CenterAction::kSgd, CenterAction::kMomentum,
-                                     CenterAction::kAdam};
+                                     CenterAction::kNesterov, CenterAction::kAdam};
 
 // Random inputs, and what plain loops in double precision make of them.
 struct Problem {
-  Problem(DType storage, int64_t batch, int64_t features, int64_t classes, bool sampled)
+  Problem(DType storage, int64_t batch, int64_t features, int64_t classes, bool sampled,
+          float epsilon = 0)
       : compute(ComputeType(storage)),
         stored(sampled ? classes + 9 : classes),
         embeddings(Array::Uniform(compute, batch * features, -1, 1)),
@@ -30,8 +31,9 @@ struct Problem {
     for (int64_t& each : targets) each = RandomIndex(0, 5) ? RandomIndex(-1, classes) : classes - 1;
     // A short center's gradient is a difference of large numbers, which float32 rounds too much.
     for (int64_t row = 0; row < stored; ++row) centers.Set(row * features, row % 2 ? 0.75 : -1);
+    for (int64_t d = 0; classes > 2 && d < features; ++d) centers.Set(rows[2] * features + d, 0);
     in = {storage, batch, features, classes, embeddings.data(), centers.data(),
-          sampled ? rows.data() : nullptr, targets.data()};
+          sampled ? rows.data() : nullptr, targets.data(), epsilon};
     Solve();
   }
 
@@ -39,10 +41,14 @@ struct Problem {
     const int64_t features = in.features;
     const Values x = embeddings.values();
     Values units(in.classes * features), norms(in.classes), d_units(units.size()), z(in.classes);
+    std::vector<bool> is_short(in.classes);
     for (int64_t j = 0; j < in.classes; ++j) {
       double* const unit = &units[j * features];
       for (int64_t d = 0; d < features; ++d) unit[d] = centers[rows[j] * features + d];
-      norms[j] = std::sqrt(std::inner_product(unit, unit + features, unit, 0.0));
+      const double square = std::inner_product(unit, unit + features, unit, 0.0);
+      is_short[j] = square == 0 || square < in.epsilon;
+      norms[j] = std::sqrt(std::max<double>(square, in.epsilon));
+      if (norms[j] == 0) norms[j] = 1;
       for (int64_t d = 0; d < features; ++d) unit[d] /= norms[j];
     }
     others = target = Values(in.batch);
@@ -65,7 +71,7 @@ struct Problem {
     }
     for (int64_t j = 0; j < in.classes; ++j) {
       const double *const unit = &units[j * features], *const d_unit = &d_units[j * features];
-      const double along = std::inner_product(unit, unit + features, d_unit, 0.0);
+      const double along = is_short[j] ? 0 : std::inner_product(unit, unit + features, d_unit, 0.0);
       for (int64_t d = 0; d < features; ++d) {
         d_centers.push_back((d_unit[d] - along * unit[d]) / norms[j]);
       }
@@ -90,6 +96,10 @@ void Update(const Problem& p, CenterAction rule, const Array& hyper, Values (&st
     const double g = hyper[kGradientScale] * p.d_centers[k] + hyper[kL1] * sign + hyper[kL2] * w;
     double step = -rate * g;
     if (rule == CenterAction::kMomentum) step = first = beta1 * first + step;
+    if (rule == CenterAction::kNesterov) {
+      first = beta1 * first + step;
+      step += beta1 * first;
+    }
     if (rule == CenterAction::kAdam) {
       first += (1 - beta1) * (g - first);
       second += (1 - beta2) * (g * g - second);
@@ -147,11 +157,55 @@ TEST(HeadAtEveryTypeAndAction) {
   }
 }
 
+TEST(HeadWithAnEpsilon) {
+  for (const DType storage : kFloats) {
+    // About half of the centers have a square below this one.
+    const Problem problem(storage, 13, 35, 101, true, /*epsilon=*/12);
+    for (const CenterAction action : kActions) Check(problem, action, RandomIndex(0, 2), 1);
+  }
+}
+
+// Each center lies along an axis, so its logit is exactly one of the embedding's whole numbers.
+void CheckRanks(DType storage, int64_t batch, int64_t classes, int threads) {
+  constexpr int64_t kFeatures = 19;
+  Case(storage, batch, classes, threads);
+  Problem p(storage, batch, kFeatures, classes, RandomIndex(0, 2));
+  for (int64_t at = 0; at < p.embeddings.size(); ++at) p.embeddings.Set(at, RandomIndex(-3, 4));
+  for (int64_t at = 0; at < p.centers.size(); ++at) {
+    p.centers.Set(at, at % kFeatures == at / kFeatures % kFeatures ? 2 : 0);
+  }
+  if (classes > 1) p.centers.Set(p.rows[1] * kFeatures, NAN);
+  const Values options = {-1, 0, 1, 3, NAN, INFINITY, -INFINITY};
+  const Array thresholds(p.compute, batch), others(p.compute, batch), target(p.compute, batch);
+  const Array ranks(DType::kInt64, batch);
+  Values expected(batch);
+  for (int64_t i = 0; i < batch; ++i) {
+    thresholds.Set(i, options[RandomIndex(0, options.size())]);
+    for (int64_t j = 0; j < classes; ++j) {
+      const double logit = j == 1 ? NAN : p.embeddings[i * kFeatures + p.rows[j] % kFeatures];
+      expected[i] += j != p.targets[i] && !(logit < thresholds[i]);
+    }
+  }
+  const Array logits(p.compute, RandomIndex(0, 2) ? LogitsToKeep(p.in) : 0);
+  HeadForward(p.in, {others.data(), target.data(), logits.data(), thresholds.data(),
+                     ranks.data<int64_t>()}, threads);
+  CHECK_EQUAL(ranks, expected);
+}
+
+TEST(HeadRanks) {
+  for (const DType storage : kFloats) {
+    for (const int64_t batch : {0, 1, 17, 65}) {
+      for (const int64_t classes : {0, 1, 95, 96, 97}) CheckRanks(storage, batch, classes, 1);
+    }
+    CheckRanks(storage, 33, 1931, 3);
+  }
+}
+
 TEST(HeadAtEverySize) {
   const auto check = [](int64_t batch, int64_t features, int64_t classes) {
     for (const DType storage : kFloats) {
       const Problem problem(storage, batch, features, classes, RandomIndex(0, 2));
-      Check(problem, kActions[RandomIndex(1, 5)], RandomIndex(0, 2), 2);
+      Check(problem, kActions[RandomIndex(1, 6)], RandomIndex(0, 2), 2);
     }
   };
   for (const int64_t size : {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 65, 129, 517}) {
@@ -168,7 +222,7 @@ TEST(HeadGivesTheSameBitsOnThreadsFromSeveralCallers) {
     const Problem problem(DType::kFloat32, 33, 37, 1931, sampled);
     const Array alone = Check(problem, CenterAction::kReturn, true, 3);
     Concurrently([&] {
-      CHECK(Check(problem, kActions[RandomIndex(1, 5)], true, 3).HasTheBitsOf(alone));
+      CHECK(Check(problem, kActions[RandomIndex(1, 6)], true, 3).HasTheBitsOf(alone));
     });
     Check(problem, CenterAction::kAdam, false, 64);
   }

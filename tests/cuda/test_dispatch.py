@@ -16,6 +16,7 @@ from tests.cuda import building
 from tests.jobs import test_partial_fc as in_jobs
 from tests.keras import head_support
 from tests.keras.registry import IS_KERAS_3
+from tests.kernels import test_class_scores as on_the_cpu
 from tests.kernels import test_execution_modes as modes
 from tests.kernels.test_execution_modes import LABELS, MODES, W, X, check, every_case
 from tf_flowext import ops
@@ -167,10 +168,25 @@ def test_sampled_rows_in_chunks(for_centers, monkeypatch):
         support.assert_close(actual, wanted)
 
 
+@pytest.mark.parametrize("chunk", [7, 1 << 17])
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("wrap", [on_the_device, on_the_cpu.open_graph], ids=["eager", "open"])
+def test_ranks(wrap, sampled, chunk, monkeypatch):
+    monkeypatch.setattr(cuda, "CHUNK_CLASSES", chunk)
+    problem = on_the_cpu.tied_problem(0, 9, 5, 33, sampled=sampled, nans=True)
+    on_the_cpu.check_ranks(problem, wrap)
+
+
+@pytest.mark.parametrize("epsilon", [None, 1e-10, 4.0])
+def test_short_centers(epsilon, monkeypatch):
+    monkeypatch.setattr(cuda, "CHUNK_CLASSES", 7)
+    on_the_cpu.check_short_centers(tf.float32, epsilon, on_the_device)
+
+
 def test_a_job_trains_its_sampled_rows(raw, monkeypatch):
     used, staged = [], raw.flowext_cuda_unit_centers_grad
     monkeypatch.setattr(
-        raw, "flowext_cuda_unit_centers_grad", lambda *x: used.append(1) or staged(*x)
+        raw, "flowext_cuda_unit_centers_grad", lambda *x, **k: used.append(1) or staged(*x, **k)
     )
     in_jobs.check_steps(0, 6, 9, 60, 0.3, "momentum")
     assert used
@@ -236,7 +252,9 @@ WRONG = [
     ("partial_fc_sample", (IDS, CALL, IDS), {}, r"num_classes must have shape \(\)"),
     ("unit_centers", (ROW, IDS), {}, "centers must have rank 2"),
     ("unit_centers_grad", (W, IDS, W), {}, r"d_units must have shape \(5, 7\), got \(21, 7\)"),
-    ("class_scores", (X, CALL), {}, r"labels must have shape \(5,\)"),
+    ("unit_centers", (W, IDS), {"epsilon": -1.0}, r"epsilon must be in \[0, inf\), got -1"),
+    ("class_scores", (X, CALL, ROW), {}, r"labels must have shape \(5,\)"),
+    ("class_scores", (X, IDS, ROW[:2]), {}, r"thresholds must have shape \(5,\), got \(2,\)"),
     ("class_scores_grad", (X, IDS, ROW, ROW[:2], ROW), {}, r"d_others must have shape \(5,\)"),
 ]
 

@@ -27,7 +27,7 @@ def test_it_times_every_kernel(program):
     done = run(program, "--small", "timings")
     assert done.returncode == 0, done.stdout
     rows = re.findall(r"^(.+?) +(b?float\d\d|int64) ", done.stdout, re.M)
-    assert len(set(rows)) == 3 * 7 + 3
+    assert len(set(rows)) == 3 * 7 + 4
 
 
 def test_an_unknown_argument_is_named(program):

@@ -9,6 +9,8 @@ from tests.support import FLOATS
 
 # What a contract gives for arguments that may be accepted or refused, and for those not to try.
 EITHER, TOO_LARGE = object(), object()
+# The number of slots that each update rule has.
+SLOTS = {"sgd": 0, "momentum": 1, "nesterov": 1, "adam": 2}
 
 
 def within(indices, low, limit):
@@ -45,12 +47,18 @@ def sample(a):
 
 def head(a):
     x, centers = a.embeddings, a.centers
+    if not 0 <= a.epsilon < np.inf:
+        return False
     if not (x.ndim == centers.ndim == 2 and x.shape[1] == centers.shape[1] > 0):
         return False
     if a.sampled and not (a.rows.ndim == 1 and within(a.rows, 0, len(centers))):
         return False
     classes = len(a.rows if a.sampled else centers)
     return computes(centers, x) and a.labels.shape == (len(x),) and within(a.labels, -1, classes)
+
+
+def head_forward(a):
+    return head(a) and a.thresholds.shape in ((0,), a.labels.shape)
 
 
 def head_backward(a):
@@ -64,7 +72,9 @@ def head_backward(a):
 
 def head_update(a):
     a.centers, *state = a.variables
-    if a.centers.dtype not in [dtype.as_numpy_dtype for dtype in FLOATS] or len(state) > 2:
+    if a.centers.dtype not in [dtype.as_numpy_dtype for dtype in FLOATS] or len(state) != SLOTS.get(
+        a.rule
+    ):
         return False
     if any((slot.shape, slot.dtype) != (a.centers.shape, a.embeddings.dtype) for slot in state):
         return False
@@ -121,7 +131,7 @@ CONTRACTS = {
     "combined_margin_loss": margin,
     "combined_margin_loss_grad": lambda a: a.gradient.shape == a.cosines.shape and margin(a),
     "partial_fc_sample": sample,
-    "margin_softmax": head,
+    "margin_softmax": head_forward,
     "margin_softmax_grad": head_backward,
     "margin_softmax_update": head_update,
     "batch_moments": moments,

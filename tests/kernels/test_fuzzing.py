@@ -14,7 +14,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
-from tests.kernels.contracts import CONTRACTS, EITHER, TOO_LARGE
+from tests.kernels.contracts import CONTRACTS, EITHER, SLOTS, TOO_LARGE
 from tests.kernels.test_raw_ops import CENTERS, LIBRARY, OPS, UPDATE, call, in_place
 from tests.support import FLOATS
 
@@ -49,6 +49,10 @@ class Arguments:
             for index, x in enumerate(members):
                 x = tf.constant(x, None if each.type in (0, tf.resource) else each.type)
                 self.arrays[name, index] = np.array(x.numpy(), x.dtype.as_numpy_dtype)
+        if op == UPDATE:
+            slots = sum(name == "variables" for name, _ in self.arrays) - 1
+            fitting = [rule for rule in SLOTS if SLOTS[rule] == slots]
+            self.attributes["rule"] = self.pick(fitting or SLOTS)
 
     def pick(self, options):
         options = list(options)
@@ -110,6 +114,7 @@ class Arguments:
     def attribute(self, _):
         name = self.pick(self.attributes)
         options = {"int": INTEGERS, "type": TYPES, "float": REALS, "bool": [False, True]}
+        options["string"] = [*SLOTS, "", "Adam", "sgd\0"]
         self.attributes[name] = self.pick(options[self.specs[name].type])
 
     def fit_the_definition(self):
@@ -208,5 +213,5 @@ def test_the_update_refuses_a_handle_that_it_cannot_write(wrong):
         tf.raw_ops.DestroyResourceOp(resource=named)
     handle = {"table": table.resource_handle, "repeated": centers.handle}.get(wrong, named)
     with pytest.raises(tf.errors.OpError):
-        call(UPDATE, [centers, types.SimpleNamespace(handle=handle)])
+        call(UPDATE, [centers, types.SimpleNamespace(handle=handle)], rule="momentum")
     np.testing.assert_array_equal(centers.numpy(), CENTERS)

@@ -116,7 +116,8 @@ def head(op):
     given = {"embeddings": x, "centers": rows_of(block), "labels": labels, "sampled": 0}
     others = np.log(BLOCKS * np.exp(logits).sum(1) - np.exp(logits[:, -1]))
     if op == "margin_softmax":
-        results = call(op, **given, threads=2)
+        results = call(op, **given, thresholds=-np.inf * ones(3), threads=2)
+        np.testing.assert_array_equal(results.ranks, [BLOCKS * ROWS - 1] * 3)
         support.assert_close(results[0], others)
         return support.assert_close(results[1], logits[:, -1])
     # This upstream gradient makes each block's share of the softmax count as a whole one.
@@ -135,7 +136,7 @@ def update(op):
     centers = tf.Variable(rows_of(block))
     rows, others = np.arange(BLOCKS * ROWS)[span(BLOCKS - 1)], np.log(np.exp(logits).sum(1))
     given = {"embeddings": x, "rows": rows, "labels": [-1] * 3, "others": np.float32(others)}
-    call(op, [centers], **given, hyper=np.float32([1, 0, 0, 50, 0, 0, 0, 0]))
+    call(op, [centers], **given, rule="sgd", hyper=np.float32([1, 0, 0, 50, 0, 0, 0, 0]))
     gradient = center_gradients(np.exp(logits - others[:, None]), x, units, norms)
     after = centers.sparse_read([*range(ROWS), *(rows - ROWS), *rows])
     support.assert_close(after, np.vstack([block, block, block - 50 * gradient]), tf.float16)

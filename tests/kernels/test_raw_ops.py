@@ -7,6 +7,8 @@ import pytest
 import tensorflow as tf
 
 from tests import reference, support
+from tests.kernels import class_scores_reference
+from tests.kernels.contracts import SLOTS
 from tf_flowext._src.native import library
 
 LIBRARY = library.require()
@@ -30,6 +32,7 @@ BATCH = {
     "rows": [8, 0, 5, 2, 3],
     "labels": [0, -1, 4],
     "sampled": 1,
+    "epsilon": 0.0,
 }
 BACKWARD = {"others": ones(3), "logits": ones(0), "d_others": ones(3), "d_target": -ones(3)}
 HEAD = BATCH | {"centers": CENTERS}
@@ -46,9 +49,9 @@ OPS = {
         "partial_fc_sample",
         {"labels": [0, -1, 3], "num_classes": 4, "random_bits": [5, 6, 7]},
     ),
-    "margin_softmax": ("margin_softmax_loss", HEAD),
+    "margin_softmax": ("margin_softmax_loss", HEAD | {"thresholds": ones(3)}),
     "margin_softmax_grad": ("margin_softmax_loss", HEAD | BACKWARD | {"for_centers": 1}),
-    UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | {"hyper": ones(8) / 2}),
+    UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | {"hyper": ones(8) / 2, "rule": "adam"}),
     "zeros": ("zeros", {"sizes": [2, 3], "S": tf.float32}),
     "batch_moments": ("batch_norm", {"x": ones(3, 4), "T": tf.float32}),
     "batch_norm": ("batch_norm", NORM | {"beta": ones(4), "addends": [ones(3, 4)], "relu": 1}),
@@ -107,12 +110,16 @@ MISTAKES = [
     ({"rows": [0, -1, 2, 3, 4]}, "rows must be in [0, 9), got -1 at index 1"),
     ({"rows": [0, 1, 2, 3]}, "labels must be in [0, 4) or -1, got 4 at index 2"),
     ({"sampled": 0, "labels": [9, 0, 0]}, "labels must be in [0, 9) or -1, got 9 at index 0"),
+    ({"thresholds": ones(2)}, "thresholds must have shape (3,), got (2,)"),
+    ({"thresholds": ones(3, 1)}, "thresholds must have shape (3,), got (3, 1)"),
     ({"others": ones(2)}, "others must have shape (3,), got (2,)"),
     ({"d_others": ones(3, 1)}, "d_others must have shape (3,), got (3, 1)"),
     ({"d_target": ones()}, "d_target must have shape (3,), got ()"),
     ({"logits": ones(7)}, ",), got (7,)"),
     ({"rows": [0, 1, 2, 1, 4], "hyper": ones(8)}, "rows must be distinct, got 1 again at index 3"),
     ({"hyper": ones(7)}, "hyper must have shape (8,), got (7,)"),
+    ({"rule": "lion"}, "rule must be one of 'sgd', 'momentum', 'nesterov', 'adam', got 'lion'"),
+    ({"rule": "nesterov"}, "variables must have length 2 for the rule 'nesterov', got 3"),
     ({"sizes": 3}, "sizes must have rank 1, got shape ()"),
     ({"sizes": [2, -3]}, "cannot allocate a result of shape (2, -3)"),
     ({"sizes": [2**40, 2**40]}, "cannot allocate a result of shape"),
@@ -126,8 +133,9 @@ MISTAKES = [
         {name: ones(4, dtype="d") for name in ("mean", "variance", "gamma", "beta")},
         "mean must have DataType 1, got 2",
     ),
-    ({"epsilon": []}, "epsilon must have shape (), got (0,)"),
+    ({"epsilon": [], "gamma": ones(4)}, "epsilon must have shape (), got (0,)"),
     ({"epsilon": -1.0}, "epsilon must be in [0, inf), got -1"),
+    ({"epsilon": np.inf}, "epsilon must be in [0, inf), got inf"),
     ({"epsilon": np.nan}, "epsilon must be in [0, inf), got nan"),
     ({"addends": [ones(1, 4)]}, "addend must have shape (3, 4), got (1, 4)"),
     ({"addends": [ones(3, 4)] * 2}, "addends must hold at most one tensor, got 2"),
@@ -195,33 +203,36 @@ def test_a_wrong_argument_is_named(op, wrong, text):
         ([ones(9, 4, dtype="i")], "centers must have DataType 1, got 3"),
         ([CENTERS, ones(5, 4)], "state must have shape (9, 4), got (5, 4)"),
         ([CENTERS, ones(9, 4), ones(9, 4, dtype="e")], "state must have DataType 1, got 19"),
-        ([CENTERS] * 4, "at most 3 variables, got 4"),
+        ([CENTERS] * 4, "variables must have length 3 for the rule 'adam', got 4"),
     ],
 )
 def test_a_wrong_variable_is_named(values, text):
-    assert_refused(UPDATE, values, {}, text)
+    rule = {1: "sgd", 2: "momentum"}.get(len(values), "adam")
+    assert_refused(UPDATE, values, {"rule": rule}, text)
 
 
 @in_place
-@pytest.mark.parametrize("count", [1, 2, 3], ids=["sgd", "momentum", "adam"])
+@pytest.mark.parametrize("rule", SLOTS)
 @pytest.mark.parametrize("sampled", [0, 1])
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
-def test_the_update_changes_its_rows_and_no_earlier_read(count, sampled, wrap):
-    others, _, logits = call("margin_softmax", sampled=sampled)
+def test_the_update_changes_its_rows_and_no_earlier_read(rule, sampled, wrap):
+    others, _, _, logits = call("margin_softmax", sampled=sampled)
     saved = {"others": others, "logits": logits, "sampled": sampled}
     d_embeddings, d_centers = call("margin_softmax_grad", **saved)
-    values = [CENTERS, ones(9, 4) / 4, ones(9, 4) / 2][:count]
+    values = [CENTERS, ones(9, 4) / 4, ones(9, 4) / 2][: 1 + SLOTS[rule]]
     variables = [tf.Variable(value) for value in values]
     reads = [variable.read_value() for variable in variables]
     hyper = np.float32([1, 0, 0, 0.1, 0.01, 0.9, 0.999, 1e-8])
 
-    result = wrap(lambda: call(UPDATE, variables, hyper=hyper, **saved))()
+    result = wrap(lambda: call(UPDATE, variables, rule=rule, hyper=hyper, **saved))()
 
     rows = BATCH["rows"] if sampled else list(range(9))
     w, *state = (reference.wide(value[rows]) for value in values)
     g = reference.wide(d_centers)
-    if count == 3:
+    if rule == "adam":
         w = reference.adam(w, g, state, 0.1, 0, decay=0.01)
+    elif rule == "nesterov":
+        w = class_scores_reference.nesterov(w, g, state, 0.1, 0, momentum=0.9, decay=0.01)
     else:
         w = reference.sgd(w, g, state or [np.zeros_like(w)], 0.1, 0, momentum=0.9, decay=0.01)
     support.assert_close(result, d_embeddings)

@@ -53,6 +53,19 @@ class Tile {
     }
   }
 
+  // Adds to each example's rank the other logits that are not below its threshold.
+  void AddToRanks(const HeadForwardPart<T>& part, const T* logits, int64_t stride) const {
+    for (int64_t i = 0; i < part.padded_batch; i += kLanes<T>) {
+      const Vector<T> threshold = Load(part.thresholds + i);
+      decltype(threshold < threshold) below{};  // A true comparison is -1.
+      for (int64_t j = 0; j < size; ++j) below -= Load(logits + j * stride + i) < threshold;
+      for (int lane = 0; lane < kLanes<T>; ++lane) part.ranks[i + lane] += size - below[lane];
+    }
+    ForEachTarget([&](int64_t i, int64_t j) {
+      part.ranks[i] -= !(logits[j * stride + i] < part.thresholds[i]);
+    });
+  }
+
   // Leaves in `part.logits` the gradients of the products with the raw centers.
   void Differentiate(const HeadBackwardPart<T>& part, const T* logits, int64_t stride) {
     T* const d_logits = part.logits;
@@ -69,10 +82,10 @@ class Tile {
       d_logits[j * part.logit_stride + i] = d_target * inverse_norm_[j];
     });
     // Normalising removes the part of a center's gradient that lies along the center, and the
-    // logits are the embeddings' parts along it.
+    // logits are the embeddings' parts along it. A short center is divided by a constant.
     for (int64_t j = 0; j < size; ++j) {
       const T along = Dot(logits + j * stride, d_logits + j * part.logit_stride, part.padded_batch);
-      radial_[j] = is_zero_[j] ? 0 : along * inverse_norm_[j];
+      radial_[j] = is_short_[j] ? 0 : along * inverse_norm_[j];
     }
   }
 
@@ -112,11 +125,10 @@ class Tile {
   int64_t Index(int64_t j) const { return part_.order ? part_.order[begin + j] : begin + j; }
   int64_t Row(int64_t j) const { return in_.rows ? in_.rows[begin + j] : begin + j; }
 
-  // The twin of `inverse_norms` in `kernels/normalize.py`.
+  // The twin of `_inverse_norms` in `head/scores/composite.py`.
   template <typename Format>
   void Gather() {
     using S = typename Format::Stored;
-    const T inverse_of_zero = in_.storage == DType::kFloat16 ? 1 : 1e6;
     const int64_t features = in_.features;
     for (int64_t j = 0; j < size; ++j) {
       const S* const source = static_cast<const S*>(in_.centers) + Row(j) * features;
@@ -129,9 +141,11 @@ class Tile {
       }
       inverse_norm_[j] = Dot(centers_[j], centers_[j], features);
     }
+    const T epsilon = in_.epsilon, short_square = epsilon > 0 ? epsilon : 1;
     for (int64_t j = 0; j < size; ++j) {
-      is_zero_[j] = inverse_norm_[j] <= static_cast<T>(1e-12);
-      inverse_norm_[j] = is_zero_[j] ? inverse_of_zero : 1 / Sqrt(inverse_norm_[j]);
+      const T square = inverse_norm_[j];
+      is_short_[j] = epsilon > 0 ? square < epsilon : square <= static_cast<T>(kZeroSquare);
+      inverse_norm_[j] = 1 / Sqrt(is_short_[j] ? short_square : square);
     }
   }
 
@@ -154,7 +168,7 @@ class Tile {
   alignas(64) T panel_[kTileClasses * kPanel<T>];
   const T* centers_[kTileClasses];
   T inverse_norm_[kTileClasses], radial_[kTileClasses];
-  bool is_zero_[kTileClasses];
+  bool is_short_[kTileClasses];
 };
 
 template <typename T>
@@ -171,6 +185,7 @@ void ForwardPart(const HeadForwardPart<T>& part) {
     T* const logits = kept ? kept + first * stride : part.logits;
     PrefetchList next = tile.Next(kept);
     tile.Multiply(logits, stride, next);
+    if (part.thresholds) tile.AddToRanks(part, logits, stride);
     tile.ForEachTarget([&](int64_t i, int64_t j) {
       target[i] = logits[j * stride + i];
       logits[j * stride + i] = static_cast<T>(kNoLogit);

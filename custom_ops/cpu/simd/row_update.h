@@ -1,4 +1,4 @@
-// The optimizers' updates of the centers: the twins of `updates/rules.py`.
+// The optimizers' updates of the centers: the twins of `updates/rules.py` and `variants.py`.
 #pragma once
 
 #include "cpu/margin_softmax.h"
@@ -55,6 +55,11 @@ void FinishBlock(const HeadBackwardArgs& args, const GradientBlock<T>& block) {
     update([=](int64_t, T g) { return -rate * g; });
   } else if (args.action == CenterAction::kMomentum) {
     update([=](int64_t at, T g) { return first[at] = beta1 * first[at] - rate * g; });
+  } else if (args.action == CenterAction::kNesterov) {
+    update([=](int64_t at, T g) {
+      const T velocity = first[at] = beta1 * first[at] - rate * g;
+      return beta1 * velocity - rate * g;
+    });
   } else {
     update([=](int64_t at, T g) {
       const T mean = first[at] = beta1 * first[at] + (1 - beta1) * g;

@@ -36,10 +36,11 @@ struct Case {
   int64_t skipped = 0;  // Unused centers that come first on the device, to reach large indices.
 };
 
-void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place) {
+void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place, float epsilon) {
   const int64_t batch = size.batch, features = size.features, classes = size.classes;
-  Begin(Format("head %s, batch %ld, %ld features, %ld classes after %ld, shift %d%s", NameOf(dtype),
-               batch, features, classes, size.skipped, shift, in_place ? ", in place" : ""));
+  Begin(Format("head %s, batch %ld, %ld features, %ld classes after %ld, shift %d, epsilon %g%s",
+               NameOf(dtype), batch, features, classes, size.skipped, shift, epsilon,
+               in_place ? ", in place" : ""));
   const int64_t stored = classes + 3;
   const float reach = 8 / std::sqrt(static_cast<float>(features));
   const Array x = Array::Random(kFloat, batch * features, -reach, reach);
@@ -57,8 +58,8 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place) {
 
   Array others(kFloat, batch), target(kFloat, batch), d_x(kFloat, x.size);
   Array d_centers(dtype, classes * features);
-  const HeadInputs inputs{dtype,    batch,          features,    classes,
-                          x.data(), centers.data(), rows.data(), targets.data()};
+  const HeadInputs inputs{dtype, batch, features, classes, x.data(), centers.data(),
+                          rows.data(), targets.data(), epsilon};
   HeadForward(inputs, {others.data(), target.data(), nullptr}, kCpuThreads);
   HeadBackwardArgs backward{};
   backward.others = others.data();
@@ -70,8 +71,8 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place) {
   Device all_centers(dtype, (size.skipped + stored) * features, shift);
   all_centers.Write(centers, size.skipped * features);
   const Device ids(Array::Integers(far_rows)), units(kFloat, classes * features, shift);
-  const gpu::CenterArgs chosen{dtype,   size.skipped + stored, features,
-                               classes, all_centers.data(),    ids.data<int64_t>()};
+  const gpu::CenterArgs chosen{dtype, size.skipped + stored, features, classes,
+                               all_centers.data(), ids.data<int64_t>(), epsilon};
   Require(gpu::UnitCenters(chosen, units.data<float>(), Stream()), "launching");
   const Array unit = units.Read();
 
@@ -80,7 +81,7 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place) {
   const Device own(Array::Integers(labels)), scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
   const Device gpu_others(kFloat, batch), gpu_target(kFloat, batch);
   const gpu::ScoreArgs scores{batch, classes, logits.data<float>(), own.data<int64_t>()};
-  Require(gpu::ClassScores(scores, gpu_others.data<float>(), gpu_target.data<float>(),
+  Require(gpu::ClassScores(scores, {gpu_others.data<float>(), gpu_target.data<float>()},
                            scratch.data<float>(), Stream()),
           "launching");
   // With one class a row may have no other, and its stand-in would hide the errors of the rest.
@@ -100,7 +101,7 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place) {
   const Device returned(dtype, classes * features, shift);
   const Device& out = in_place && dtype == kFloat ? d_units : returned;
   Require(gpu::UnitCentersGrad(chosen, d_units.data<float>(), out.data(), Stream()), "launching");
-  // Row by row, because the center of zeros has a gradient a million times the others'.
+  // Row by row, because a center's gradient grows as the center shrinks.
   Expect("d_centers", out.Read(), d_centers, 2e-4, features);
 }
 
@@ -109,7 +110,7 @@ void CheckMissingRows(DType dtype) {
   const Device centers(Array::Of(dtype, {0, 2})), rows(Array::Integers({-1, 0, 1, INT64_MAX}));
   const Device units(Array(kFloat, 8)), d_centers(Array(dtype, 8));
   const Device d_units(Array::Of(kFloat, std::vector<float>(8, 1)));
-  const gpu::CenterArgs args{dtype, 1, 2, 4, centers.data(), rows.data<int64_t>()};
+  const gpu::CenterArgs args{dtype, 1, 2, 4, centers.data(), rows.data<int64_t>(), /*epsilon=*/0};
   Require(gpu::UnitCenters(args, units.data<float>(), Stream()), "launching");
   Require(gpu::UnitCentersGrad(args, d_units.data<float>(), d_centers.data(), Stream()),
           "launching");
@@ -135,11 +136,41 @@ void CheckLongRows() {
   const Device on_device(logits), own(Array::Integers(labels)), first(kFloat, 2), second(kFloat, 2);
   const Device scratch(kFloat, gpu::ScoreScratchSize(2, kClasses));
   Require(gpu::ClassScores({2, kClasses, on_device.data<float>(), own.data<int64_t>()},
-                           first.data<float>(), second.data<float>(), scratch.data<float>(),
+                           {first.data<float>(), second.data<float>()}, scratch.data<float>(),
                            Stream()),
           "launching");
   Expect("others", first.Read(), others, 1e-6);
   Expect("target", second.Read(), target, 0);
+}
+
+// The logits and thresholds are whole numbers, so that many tie.
+void CheckRanks(int64_t batch, int64_t classes, int shift) {
+  Begin(Format("head, ranks, batch %ld, %ld classes, shift %d", batch, classes, shift));
+  const auto draw = [](int64_t size) {
+    const float special[] = {NAN, INFINITY, -INFINITY};
+    Array values(kFloat, size);
+    for (int64_t at = 0; at < size; ++at) {
+      values.Set(at, RandomBits() % 4 ? std::round(Uniform(-3, 3)) : special[RandomBits() % 3]);
+    }
+    return values;
+  };
+  const Array logits = draw(batch * classes), thresholds = draw(batch);
+  std::vector<int64_t> labels(batch), expected(batch);
+  for (int64_t i = 0; i < batch; ++i) {
+    labels[i] = i == 0 ? classes - 1 : i == 1 ? -1 : RandomBits() % (classes + 1);
+    for (int64_t j = 0; j < classes; ++j) {
+      expected[i] += j != labels[i] && !(logits.Get(i * classes + j) < thresholds.Get(i));
+    }
+  }
+  const Device on_device(logits, shift), limits(thresholds), own(Array::Integers(labels));
+  const Device others(kFloat, batch), target(kFloat, batch), ranks(DType::kInt64, batch);
+  const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
+  const gpu::ScoreOutputs outputs{others.data<float>(), target.data<float>(), limits.data<float>(),
+                                  ranks.data<int64_t>()};
+  Require(gpu::ClassScores({batch, classes, on_device.data<float>(), own.data<int64_t>()}, outputs,
+                           scratch.data<float>(), Stream()),
+          "launching");
+  Expect("ranks", ranks.Read(), Array::Integers(expected), 0);
 }
 
 }  // namespace
@@ -153,11 +184,20 @@ void CheckHead(const Options& options) {
     if (!options.small) cases.insert(cases.end(), {{32, 512, 10000}, {9, 12, 300001}});
     if (options.has_memory && dtype == DType::kFloat16) cases.push_back({9, 512, 20, 1 << 22});
     for (const Case& size : cases) {
-      for (const int shift : {0, 1}) CheckHeadCase(dtype, size, shift, turn++ % 3 == 0);
+      // About half of the centers have a square below this epsilon.
+      const float epsilon = size.features / 3.0f;
+      for (const int shift : {0, 1}) {
+        CheckHeadCase(dtype, size, shift, turn % 3 == 0, turn % 5 < 2 ? epsilon : 0);
+        ++turn;
+      }
     }
     CheckMissingRows(dtype);
   }
   CheckLongRows();
+  for (const int64_t classes : {0, 1, 33, 1025, 4099}) {
+    for (const int shift : {0, 1}) CheckRanks(19, classes, shift);
+  }
+  CheckRanks(2, 140001, 0);
 }
 
 }  // namespace flowext::check

@@ -89,7 +89,8 @@ void TimeClasses(const Options& options, DType dtype) {
                                      Stream());
     });
   }
-  const gpu::CenterArgs centers{dtype, classes, features, classes, x.data(), rows.data<int64_t>()};
+  const gpu::CenterArgs centers{dtype, classes, features, classes, x.data(), rows.data<int64_t>(),
+                                /*epsilon=*/0};
   Report(options, "head: unit centers", dtype, tall, units,
          [&] { return gpu::UnitCenters(centers, units.data<float>(), Stream()); });
   Report(options, "head: unit centers, backward", dtype, tall, units,
@@ -100,8 +101,14 @@ void TimeClasses(const Options& options, DType dtype) {
   const Device others(kFloat, batch), target(kFloat, batch);
   const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
   Report(options, "head: class scores", dtype, wide, x, [&] {
-    return gpu::ClassScores(scores, others.data<float>(), target.data<float>(),
+    return gpu::ClassScores(scores, {others.data<float>(), target.data<float>()},
                             scratch.data<float>(), Stream());
+  });
+  const Device ranks(DType::kInt64, batch);
+  Report(options, "head: class scores, with ranks", dtype, wide, x, [&] {
+    const gpu::ScoreOutputs outputs{others.data<float>(), target.data<float>(), each.data<float>(),
+                                    ranks.data<int64_t>()};
+    return gpu::ClassScores(scores, outputs, scratch.data<float>(), Stream());
   });
   Report(options, "head: class scores, backward", dtype, wide, x, [&] {
     return gpu::ClassScoresGrad(scores, others.data<float>(), each.data<float>(),

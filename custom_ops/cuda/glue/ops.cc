@@ -3,6 +3,8 @@
 // They are private to the Python package. Their names differ from the CPU ops', so neither library
 // needs the other, and TensorFlow never moves a CPU op to a GPU by itself. This is one translation
 // unit, because TensorFlow's headers take most of the time to compile it.
+#include <cmath>
+
 #include "cuda/glue/kernel.h"
 // After `kernel.h`, which configures Eigen.
 #include "cuda/launchers.h"
@@ -113,15 +115,21 @@ struct SampleOp : WithoutAttributes {
 };
 
 template <bool kBackward>
-struct CentersOp : WithoutAttributes {
+struct CentersOp {
   static constexpr const char* kName = "margin_softmax_loss";
-  using WithoutAttributes::WithoutAttributes;
+  const float epsilon;
+
+  explicit CentersOp(const Attributes& attributes) : epsilon(attributes.Get<float>("epsilon")) {
+    if (!(epsilon >= 0 && std::isfinite(epsilon))) {
+      Reject("epsilon must be in [0, inf), got ", epsilon);
+    }
+  }
 
   void Compute(const Context& context) const {
     const View centers = context.Input(0, "centers").RequireRank(2);
     const View rows = context.Input(1, "rows").RequireRank(1);
-    const CenterArgs args{centers.dtype, centers.shape[0], centers.shape[1],
-                          rows.size,     centers.data(),   rows.data<int64_t>()};
+    const CenterArgs args{centers.dtype, centers.shape[0], centers.shape[1], rows.size,
+                          centers.data(), rows.data<int64_t>(), epsilon};
     const Shape shape{args.classes, args.features};
     if (kBackward) {
       const View d_units = context.Input(2, "d_units").RequireShape(shape);
@@ -151,10 +159,15 @@ struct ScoresOp : WithoutAttributes {
       Launched(ClassScoresGrad(args, others.data<float>(), d_others.data<float>(),
                                d_target.data<float>(), out.data<float>(), context.stream()));
     } else {
+      const View thresholds = context.Input(2, "thresholds");
+      const int64_t ranked = thresholds.size ? batch : 0;
+      thresholds.RequireShape({ranked});
       const View others = context.Output(0, {batch}), target = context.Output(1, {batch});
+      const View ranks = context.Output(2, {ranked});
+      ScoreOutputs out{others.data<float>(), target.data<float>()};
+      if (ranked) out.thresholds = thresholds.data<float>(), out.ranks = ranks.data<int64_t>();
       const auto scratch = context.Scratch(DType::kFloat32, ScoreScratchSize(batch, classes));
-      Launched(ClassScores(args, others.data<float>(), target.data<float>(),
-                           static_cast<float*>(scratch.data()), context.stream()));
+      Launched(ClassScores(args, out, static_cast<float*>(scratch.data()), context.stream()));
     }
   }
 };
@@ -221,13 +234,16 @@ const bool defined = [] {
                    {"labels: int64", "num_classes: int64", "random_bits: int64"},
                    {"mapped: int64", "sampled: int64"}, {}, Like<0, 2>);
 
+  // As in the CPU's ops, an `epsilon` of 0 is none, and empty `thresholds` give empty `ranks`.
+  const Specs centers = {kS, "epsilon: float = 0"};
   Define<CentersOp<false>>("FlowextCudaUnitCenters", {"centers: S", "rows: int64"},
-                           {"units: float"}, {kS}, RowsOfCenters);
+                           {"units: float"}, centers, RowsOfCenters);
   Define<CentersOp<true>>("FlowextCudaUnitCentersGrad",
-                          {"centers: S", "rows: int64", "d_units: float"}, {"d_centers: S"}, {kS},
-                          RowsOfCenters);
-  Define<ScoresOp<false>>("FlowextCudaClassScores", {"logits: float", "labels: int64"},
-                          {"others: float", "target: float"}, {}, Like<1, 1>);
+                          {"centers: S", "rows: int64", "d_units: float"}, {"d_centers: S"},
+                          centers, RowsOfCenters);
+  Define<ScoresOp<false>>("FlowextCudaClassScores",
+                          {"logits: float", "labels: int64", "thresholds: float"},
+                          {"others: float", "target: float", "ranks: int64"}, {}, Like<1, 1, 2>);
   Define<ScoresOp<true>>(
       "FlowextCudaClassScoresGrad",
       {"logits: float", "labels: int64", "others: float", "d_others: float", "d_target: float"},

@@ -37,6 +37,22 @@ class Step(NamedTuple):
         return weights + (change - self.rate * self.decay * weights if self.decay else change)
 
 
+class NativeConstants(NamedTuple):
+    """An update rule as the head's kernel takes it.
+
+    Attributes:
+        rule: The kernel's name for the formula: `"sgd"`, `"momentum"`, `"nesterov"` or `"adam"`.
+        beta1: The momentum, or the decay of Adam's first moment.
+        beta2: The decay of Adam's second moment.
+        epsilon: What Adam adds to its divisor.
+    """
+
+    rule: str
+    beta1: float = 0.0
+    beta2: float = 0.0
+    epsilon: float = 0.0
+
+
 class Rule(abc.ABC):
     """An update in two halves, so that norms can be summed over shards in between."""
 
@@ -53,8 +69,8 @@ class Rule(abc.ABC):
         return {}
 
     @property
-    def native_constants(self) -> tuple[float, float, float] | None:
-        """`(beta1, beta2, epsilon)` for the head's fused update, or None if it lacks this rule."""
+    def native_constants(self) -> NativeConstants | None:
+        """What the head's kernel needs to apply this rule, or None if it lacks the rule."""
         return None
 
     def rate(self, scheduled: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
@@ -83,8 +99,8 @@ class Sgd(Rule):
         return ("momentum",) if self.momentum else ()
 
     @property
-    def native_constants(self) -> tuple[float, float, float] | None:
-        return f32(self.momentum), 0.0, 0.0
+    def native_constants(self) -> NativeConstants | None:
+        return NativeConstants("momentum" if self.momentum else "sgd", f32(self.momentum))
 
     def apply(
         self, weights: tf.Tensor, direction: tf.Tensor, state: State, step: Step
@@ -129,8 +145,8 @@ class Adam(Rule):
         return "m", "v"
 
     @property
-    def native_constants(self) -> tuple[float, float, float] | None:
-        return f32(self.beta1), f32(self.beta2), f32(self.epsilon)
+    def native_constants(self) -> NativeConstants | None:
+        return NativeConstants("adam", f32(self.beta1), f32(self.beta2), f32(self.epsilon))
 
     def rate(self, scheduled: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
         if not self.corrects_bias:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import tensorflow as tf
 
-from tf_flowext._src.updates.rules import Adam, Sgd, State, Step, f32
+from tf_flowext._src.updates.rules import Adam, NativeConstants, Sgd, State, Step, f32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,8 +13,8 @@ class Nesterov(Sgd):
     """`m = momentum * m - rate * g` and `w += momentum * m - rate * g`."""
 
     @property
-    def native_constants(self) -> None:
-        return None
+    def native_constants(self) -> NativeConstants | None:
+        return NativeConstants("nesterov" if self.momentum else "sgd", f32(self.momentum))
 
     def apply(
         self, weights: tf.Tensor, direction: tf.Tensor, state: State, step: Step

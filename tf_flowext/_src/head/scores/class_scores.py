@@ -1,77 +1,52 @@
-"""The heavy part of the head: every example against every class, reduced to two numbers each.
+"""The heavy part of the head: every example against every class, reduced to a few numbers each.
 
 `target` is an example's logit for its own class, and `others` is the log-sum-exp of the rest. Any
 margin's loss is a function of those two, and shards of the classes combine by exchanging them.
+
+This module chooses among `native`, `composite` and `cuda`, and gives their results a gradient.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.head.scores import composite, cuda
-from tf_flowext._src.kernels import normalize
+from tf_flowext._src.head.scores import composite, cuda, native
+from tf_flowext._src.head.scores.params import (
+    OP,
+    Params,
+    Residuals,
+    RowStep,
+    ScoreGradients,
+    Scores,
+    merge,
+)
 from tf_flowext._src.native import dispatch, library
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
-from tf_flowext._src.updates import storage
-from tf_flowext._src.updates.rules import Rule
+from tf_flowext._src.updates.rules import Rule, f32
 
-OP = composite.OP
-
-
-class Scores(NamedTuple):
-    """Vectors with a value for each example.
-
-    Attributes:
-        ranks: If thresholds were given, the int64 count of other classes whose logit is not below
-            the example's threshold. A NaN on either side counts.
-    """
-
-    others: tf.Tensor
-    target: tf.Tensor
-    ranks: tf.Tensor | None = None
-
-
-class ScoreGradients(NamedTuple):
-    """The loss's gradients by `Scores.others` and `Scores.target`."""
-
-    others: tf.Tensor
-    target: tf.Tensor
-
-
-class RowStep(NamedTuple):
-    """The scalars of one in-kernel update, which `updates/rules.py` defines."""
-
-    gradient_scale: Any
-    l1: Any
-    l2: Any
-    rate: Any
-    decay: Any
-
-
-def merge(shards: Sequence[Scores]) -> Scores:
-    """The scores over all classes, from those over disjoint sets of them."""
-    if len(shards) == 1:
-        return shards[0]
-    others, targets, ranks = zip(*shards, strict=True)
-    total = None if ranks[0] is None else tf.add_n(ranks)
-    return Scores(tf.reduce_logsumexp(tf.stack(others), 0), tf.add_n(targets), total)
+__all__ = [
+    "OP",
+    "Backward",
+    "ForwardPass",
+    "RowStep",
+    "ScoreGradients",
+    "Scores",
+    "merge",
+    "of_rows",
+]
 
 
 @dataclasses.dataclass(frozen=True)
 class ForwardPass:
-    """What the backward pass needs. `rows` is None when `centers` holds just the classes in use."""
+    """A finished forward pass, from which the backward pass gives gradients or updates rows."""
 
     route: dispatch.Route
-    embeddings: tf.Tensor
-    centers: tf.Tensor
-    rows: tf.Tensor | None
-    labels: tf.Tensor
-    others: tf.Tensor
-    logits: tf.Tensor
-    ceiling: float | None = None
+    params: Params
+    residuals: Residuals
 
     @property
     def can_update(self) -> bool:
@@ -82,37 +57,30 @@ class ForwardPass:
         self, d_scores: ScoreGradients, *, for_centers: bool = True
     ) -> tuple[tf.Tensor, Any]:
         """The gradients of the embeddings and of the centers, or None for the second."""
+        embeddings, centers, rows = self.params.embeddings, self.params.centers, self.params.rows
 
-        def native(embeddings: tf.Tensor, centers: tf.Tensor, *rest: tf.Tensor) -> Any:
-            inputs = (embeddings, centers, _row_input(self.rows), *rest)
-            flags = {"sampled": int(self.rows is not None), "for_centers": int(for_centers)}
-            return tuple(dispatch.native_op("margin_softmax_grad", *inputs, **flags))
-
-        def backward(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
-            inputs = (embeddings, centers, self.labels, self.others, self.logits, *d)
-            on_gpu = _on_gpu(cuda.backward, self.route, self.rows, for_centers=for_centers)
-            return self.route.run(native, stock, *inputs, cuda=on_gpu)
-
-        def stock(*inputs: tf.Tensor) -> Any:
-            return composite.backward(*inputs, for_centers=for_centers, ceiling=self.ceiling)
+        def fast(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
+            params = self.params._replace(embeddings=embeddings, centers=centers)
+            passes = native.backward, composite.backward, cuda.backward
+            return _run(self.route, passes, params, self.residuals, ScoreGradients(*d), for_centers)
 
         def plain(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
-            centers = centers if self.rows is None else tf.gather(centers, self.rows)
-            others, _, logits = composite.forward(embeddings, centers, self.labels, self.ceiling)
-            return stock(embeddings, centers, self.labels, others, logits, *d)
+            params = _gathered(self.params._replace(embeddings=embeddings, centers=centers))
+            scores, logits = composite.forward(params)
+            residuals = Residuals(scores.others, logits)
+            return composite.backward(params, residuals, ScoreGradients(*d), for_centers)
 
         d_embeddings, d_centers = dispatch.differentiate_as(
-            plain, backward, self.embeddings, self.centers, *d_scores
+            plain, fast, embeddings, centers, *d_scores
         )
-        d_embeddings.set_shape(self.embeddings.shape)
+        d_embeddings.set_shape(embeddings.shape)
         if not for_centers:
             return d_embeddings, None
-        if self.rows is None:
-            d_centers.set_shape(self.centers.shape)
+        if rows is None:
+            d_centers.set_shape(centers.shape)
             return d_embeddings, d_centers
-        d_centers.set_shape([self.rows.shape[0], self.centers.shape[1]])
-        whole = tf.shape(self.centers, out_type=tf.int64)
-        return d_embeddings, tf.IndexedSlices(d_centers, self.rows, whole)
+        d_centers.set_shape([rows.shape[0], centers.shape[1]])
+        return d_embeddings, tf.IndexedSlices(d_centers, rows, tf.shape(centers, out_type=tf.int64))
 
     def update(
         self, d_scores: ScoreGradients, variables: Sequence[tf.Variable], rule: Rule, step: RowStep
@@ -121,26 +89,12 @@ class ForwardPass:
 
         Args:
             d_scores: The gradients of the scores.
-            variables: The centers, then the state of SGD (none), momentum (one) or Adam (two).
-            rule: One that has `native_constants`.
+            variables: The centers, then a variable for each of the rule's `slots`.
+            rule: An update rule that has `native_constants`.
+            step: The scalars of this update.
         """
-        values = (*step, *(rule.native_constants or ()))
-        hyper = tf.stack(
-            [
-                tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), self.embeddings.dtype)
-                for x in values
-            ]
-        )
-        handles = [variable.handle for variable in variables]
-        inputs = (self.embeddings, _row_input(self.rows), self.labels, self.others, self.logits)
-        d_embeddings = dispatch.native_op(
-            "margin_softmax_update",
-            *(handles, *inputs, *d_scores, hyper),
-            sampled=int(self.rows is not None),
-        )
-        for variable in variables:
-            storage.share_reads(variable)
-        d_embeddings.set_shape(self.embeddings.shape)
+        d_embeddings = native.update(self.params, self.residuals, d_scores, variables, rule, step)
+        d_embeddings.set_shape(self.params.embeddings.shape)
         return d_embeddings
 
 
@@ -162,10 +116,12 @@ def of_rows(
     *,
     ceiling: Any = None,
     thresholds: tf.Tensor | None = None,
+    epsilon: float | None = None,
 ) -> Scores:
-    """Scores against some distinct `rows` of `centers`, or all. `labels` index those rows.
+    """Scores of normalised, scaled `embeddings` against some `rows` of the raw `centers`, or all.
 
-    `composite` describes sub-centers and the `ceiling`.
+    `Params` describes the arguments. `backward` is called for the gradient of the scores, which
+    reaches neither `ceiling` nor `thresholds`. Ranks go by the logits from before the ceiling.
     """
     is_variant = ceiling is not None or centers.shape.rank == 3
     if is_variant and dispatch.setting() == "native":
@@ -174,56 +130,74 @@ def of_rows(
             "inter-class filtering"
         )
     route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
-    if rows is not None and route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
-        centers, rows = tf.gather(centers, rows), None
-    scores = _scores(route, embeddings, centers, rows, labels, backward, ceiling)
-    if thresholds is None:
-        return scores
-    used = tf.stop_gradient(centers if rows is None else tf.gather(centers, rows))
-    units = normalize.normalize_rows(tf.reshape(used, [-1, used.shape[-1]]))
-    logits = tf.matmul(tf.stop_gradient(embeddings), units, transpose_b=True)
-    if used.shape.rank == 3:
-        logits = tf.reduce_max(tf.reshape(logits, [-1, tf.shape(used)[0], used.shape[1]]), 2)
-    is_other = tf.range(tf.shape(used, tf.int64)[0]) != labels[:, None]
-    above = is_other & ~(logits < thresholds[:, None])
-    return scores._replace(ranks=tf.reduce_sum(tf.cast(above, tf.int64), 1))
+    batch, dtype = embeddings.shape[:1], embeddings.dtype
+    ceiling = _setting("ceiling", ceiling, dtype, tf.TensorShape([]))
+    thresholds = _setting("thresholds", thresholds, dtype, batch)
+    params = Params(embeddings, centers, rows, labels, thresholds, ceiling, _epsilon(epsilon))
+    if route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
+        params = _gathered(params)
 
-
-def _row_input(rows: tf.Tensor | None) -> tf.Tensor:
-    return tf.zeros([0], tf.int64) if rows is None else rows
-
-
-def _on_gpu(
-    stages: dispatch.TensorFunction, route: dispatch.Route, rows: tf.Tensor | None, **rest: Any
-) -> dispatch.TensorFunction:
-    # On an open route the two passes may land on different devices, whose logits are not alike.
-    return functools.partial(stages, rows=rows, keeps_logits=route is dispatch.Route.CUDA, **rest)
-
-
-def _scores(
-    route: dispatch.Route,
-    embeddings: tf.Tensor,
-    centers: tf.Tensor,
-    rows: tf.Tensor | None,
-    labels: tf.Tensor,
-    backward: Backward,
-    ceiling: float | None,
-) -> Scores:
-    def native(embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor) -> Any:
-        inputs = (embeddings, centers, _row_input(rows), labels)
-        return tuple(dispatch.native_op("margin_softmax", *inputs, sampled=int(rows is not None)))
+    *fields, logits = _run(route, (native.forward, composite.forward, cuda.forward), params)
+    for field in fields:
+        field.set_shape(batch)
+    scores = Scores(*fields)
 
     @custom_gradient
     def differentiable(embeddings: tf.Tensor, centers: tf.Tensor) -> Any:
-        stock = functools.partial(composite.forward, ceiling=ceiling)
-        on_gpu = _on_gpu(cuda.forward, route, rows)
-        inputs = (embeddings, centers, labels)
-        others, target, logits = route.run(native, stock, *inputs, cuda=on_gpu)
-        others.set_shape(embeddings.shape[:1])
-        target.set_shape(embeddings.shape[:1])
-        done = ForwardPass(route, embeddings, centers, rows, labels, others, logits, ceiling)
-        return (others, target), lambda *d: backward(
-            done, ScoreGradients(*map(tf.convert_to_tensor, d))
+        inputs = params._replace(embeddings=embeddings, centers=centers, thresholds=None)
+        forward = ForwardPass(route, inputs, Residuals(scores.others, logits))
+        return (scores.others, scores.target), lambda *d: backward(
+            forward, ScoreGradients(*map(tf.convert_to_tensor, d))
         )
 
-    return Scores(*differentiable(embeddings, centers))
+    others, target = differentiable(params.embeddings, params.centers)
+    return Scores(others, target, scores.ranks)
+
+
+def _setting(name: str, value: Any, dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor | None:
+    """An optional number or tensor, as a tensor of `dtype` that passes no gradient."""
+    if value is None:
+        return None
+    tensor = tf.convert_to_tensor(value, dtype_hint=dtype)
+    if not shape.is_compatible_with(tensor.shape):
+        raise ValueError(f"{OP}: {name} must have shape {shape}, got {tensor.shape}")
+    return tf.stop_gradient(tf.cast(tensor, dtype))
+
+
+def _epsilon(epsilon: float | None) -> float | None:
+    """`epsilon` rounded as an op's attribute is, so that every route has the same."""
+    if epsilon is None:
+        return None
+    limits = np.finfo(np.float32)
+    if not float(limits.tiny) <= epsilon <= float(limits.max):
+        raise ValueError(f"{OP}: epsilon must be a positive float32 or None, got {epsilon}")
+    return f32(epsilon)
+
+
+def _gathered(params: Params) -> Params:
+    """`params` with just the centers in use, as the composite needs them."""
+    if params.rows is None:
+        return params
+    return params._replace(centers=tf.gather(params.centers, params.rows), rows=None)
+
+
+def _run(
+    route: dispatch.Route, passes: Sequence[dispatch.TensorFunction], *arguments: Any
+) -> tuple[tf.Tensor, ...]:
+    """The tensors that the native, the composite or the CUDA pass gives for `arguments`.
+
+    TensorFlow swaps one pass for another only if they take and give the same flat list of tensors.
+    """
+    leaves = tf.nest.flatten(arguments)
+
+    def flat(function: dispatch.TensorFunction, *tensors: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        given = iter(tensors)
+        filled = [next(given) if tf.is_tensor(leaf) else leaf for leaf in leaves]
+        results = function(*tf.nest.pack_sequence_as(arguments, filled))
+        return tuple(result for result in tf.nest.flatten(results) if result is not None)
+
+    on_cpu, stock, on_gpu = passes
+    # On an open route the two passes may land on different devices, whose logits are not alike.
+    on_gpu = functools.partial(on_gpu, keeps_logits=route is dispatch.Route.CUDA)
+    on_cpu, stock, on_gpu = (functools.partial(flat, each) for each in (on_cpu, stock, on_gpu))
+    return route.run(on_cpu, stock, *filter(tf.is_tensor, leaves), cuda=on_gpu)

@@ -9,6 +9,14 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.head.scores.params import (
+    Params,
+    Residuals,
+    ScoreGradients,
+    Scores,
+    merge,
+    or_empty,
+)
 from tf_flowext._src.native import dispatch
 
 CHUNK_CLASSES = 1 << 17
@@ -17,7 +25,8 @@ CHUNK_CLASSES = 1 << 17
 class _Chunks:
     """A chunk is named by its first place in `rows`. Those are int32, which stay on the host."""
 
-    def __init__(self, centers: tf.Tensor, rows: tf.Tensor | None, labels: tf.Tensor) -> None:
+    def __init__(self, params: Params) -> None:
+        centers, rows = params.centers, params.rows
         known = (centers if rows is None else rows).shape[0]
         self.is_single = known is not None and known <= CHUNK_CLASSES
         if rows is None and known is not None:
@@ -25,7 +34,8 @@ class _Chunks:
         elif rows is None:
             # An int64 size would be sliced on the device, and the host would wait to read it back.
             rows = tf.cast(tf.range(tf.shape(centers)[0]), tf.int64)
-        self._centers, self._rows, self._labels = centers, tf.convert_to_tensor(rows), labels
+        self._centers, self._rows, self._labels = centers, tf.convert_to_tensor(rows), params.labels
+        self._epsilon = params.epsilon or 0.0
 
     def count(self) -> tf.Tensor:
         return tf.maximum(-(-tf.size(self._rows) // CHUNK_CLASSES), 1)
@@ -38,7 +48,13 @@ class _Chunks:
         return self._labels if self.is_single else self._labels - tf.cast(start, tf.int64)
 
     def units(self, start: Any) -> tf.Tensor:
-        return dispatch.cuda_op("unit_centers", self._centers, self.rows(start))
+        return dispatch.cuda_op(
+            "unit_centers", self._centers, self.rows(start), epsilon=self._epsilon
+        )
+
+    def center_gradients(self, start: Any, d_units: tf.Tensor) -> tf.Tensor:
+        inputs = self._centers, self.rows(start), d_units
+        return dispatch.cuda_op("unit_centers_grad", *inputs, epsilon=self._epsilon)
 
     def fold_later(self, step: Callable[[tf.Tensor, Any], Any], state: Any) -> Any:
         """Passes `state` through `step(start, state)` for each chunk after the first."""
@@ -51,47 +67,39 @@ class _Chunks:
         )[1]
 
 
-def forward(
-    embeddings: tf.Tensor,
-    centers: tf.Tensor,
-    labels: tf.Tensor,
-    *,
-    rows: tf.Tensor | None,
-    keeps_logits: bool,
-) -> Any:
-    """`(others, target, logits)`. The last is empty unless it is kept."""
-    chunks = _Chunks(centers, rows, labels)
+def forward(params: Params, *, keeps_logits: bool) -> tuple[Scores, tf.Tensor]:
+    """The scores, and the first chunk's logits if they are to be kept."""
+    chunks, thresholds = _Chunks(params), or_empty(params.thresholds, tf.float32)
 
-    def scores(start: Any) -> Any:
-        logits = tf.matmul(embeddings, chunks.units(start), transpose_b=True)
-        return *dispatch.cuda_op("class_scores", logits, chunks.labels(start)), logits
+    def scores_from(start: Any) -> tuple[Scores, tf.Tensor]:
+        logits = tf.matmul(params.embeddings, chunks.units(start), transpose_b=True)
+        fields = dispatch.cuda_op("class_scores", logits, chunks.labels(start), thresholds)
+        return Scores(*fields), logits
 
-    def step(start: tf.Tensor, earlier: Any) -> Any:
-        others, target, _ = scores(start)
-        merged = tf.reduce_logsumexp(tf.stack([earlier[0], others]), 0), earlier[1] + target
-        return tuple(tf.ensure_shape(x, earlier[0].shape) for x in merged)
+    def step(start: tf.Tensor, earlier: Scores) -> Scores:
+        merged = merge([earlier, scores_from(start)[0]])
+        return tf.nest.map_structure(
+            lambda x, like: tf.ensure_shape(x, like.shape), merged, earlier
+        )
 
-    others, target, logits = scores(0)
+    scores, logits = scores_from(0)
     if not chunks.is_single:
-        others, target = chunks.fold_later(step, (others, target))
-    return others, target, logits if keeps_logits else tf.zeros([0])
+        scores = chunks.fold_later(step, scores)
+    if params.thresholds is None:
+        scores = scores._replace(ranks=None)
+    return scores, logits if keeps_logits else tf.zeros([0])
 
 
 def backward(
-    embeddings: tf.Tensor,
-    centers: tf.Tensor,
-    labels: tf.Tensor,
-    others: tf.Tensor,
-    logits: tf.Tensor,
-    d_others: tf.Tensor,
-    d_target: tf.Tensor,
-    *,
-    rows: tf.Tensor | None,
-    keeps_logits: bool,
+    params: Params,
+    residuals: Residuals,
+    d_scores: ScoreGradients,
     for_centers: bool,
-) -> Any:
-    """`(d_embeddings, d_centers)`. The second has no rows unless it is asked for."""
-    chunks = _Chunks(centers, rows, labels)
+    *,
+    keeps_logits: bool,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The gradients of the embeddings and of the centers in use."""
+    chunks, embeddings, centers = _Chunks(params), params.embeddings, params.centers
     no_rows = tf.zeros([0, tf.shape(centers)[1]], centers.dtype)
 
     def gradients(start: Any, logits: tf.Tensor | None) -> Any:
@@ -99,15 +107,13 @@ def backward(
         if logits is None:
             logits = tf.matmul(embeddings, units, transpose_b=True)
         d_logits = dispatch.cuda_op(
-            "class_scores_grad", logits, chunks.labels(start), others, d_others, d_target
+            "class_scores_grad", logits, chunks.labels(start), residuals.others, *d_scores
         )
         d_embeddings = tf.matmul(d_logits, units)
         if not for_centers:
             return d_embeddings, no_rows
         d_units = tf.matmul(d_logits, embeddings, transpose_a=True)
-        return d_embeddings, dispatch.cuda_op(
-            "unit_centers_grad", centers, chunks.rows(start), d_units
-        )
+        return d_embeddings, chunks.center_gradients(start, d_units)
 
     def step(start: tf.Tensor, earlier: Any) -> Any:
         total, pieces = earlier
@@ -116,7 +122,7 @@ def backward(
             start // CHUNK_CLASSES, piece
         )
 
-    d_embeddings, first = gradients(0, logits if keeps_logits else None)
+    d_embeddings, first = gradients(0, residuals.logits if keeps_logits else None)
     if chunks.is_single:
         return d_embeddings, first
     pieces = tf.TensorArray(

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.head import margin_softmax
-from tf_flowext._src.head.scores import class_scores, short_centers
+from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.jobs.core.variables import Use, VariableBlob
 from tf_flowext._src.jobs.fusion.chains import Chain
@@ -93,7 +93,7 @@ class Head:
             return use.head_backward(part.rank, done, d) if use else done.gradients(d)
 
         scaled, epsilon = embeddings * (chain.scale * chain.gain), float(chain.normalize["epsilon"])
-        scores = short_centers.scores(scaled, centers, rows, labels, backward, epsilon)
+        scores = class_scores.of_rows(scaled, centers, rows, labels, backward, epsilon=epsilon)
         return [each[None] for each in scores[:2]]
 
     def _losses(self, others: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:

@@ -1,0 +1,101 @@
+"""`class_scores` on the CPU kernel, which reads the centers in use where they lie."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_flowext._src.head.scores.params import (
+    OP,
+    Params,
+    Residuals,
+    RowStep,
+    ScoreGradients,
+    Scores,
+    or_empty,
+)
+from tf_flowext._src.native import dispatch
+from tf_flowext._src.updates import storage
+from tf_flowext._src.updates.rules import Rule
+
+
+class Hyper(NamedTuple):
+    """The update op's `hyper` input, in the order of `Hyper` in `cpu/margin_softmax.h`."""
+
+    gradient_scale: Any
+    l1: Any
+    l2: Any
+    rate: Any
+    decay: Any
+    beta1: Any
+    beta2: Any
+    epsilon: Any
+
+
+def forward(params: Params) -> tuple[Scores, tf.Tensor]:
+    """The scores, and the logits unless they would take too much memory."""
+    thresholds = or_empty(params.thresholds, params.embeddings.dtype)
+    others, target, ranks, logits = _call(
+        "margin_softmax", params, centers=params.centers, thresholds=thresholds
+    )
+    return Scores(others, target, None if params.thresholds is None else ranks), logits
+
+
+def backward(
+    params: Params, residuals: Residuals, d_scores: ScoreGradients, for_centers: bool
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """The gradients of the embeddings and of the centers in use."""
+    d_embeddings, d_centers = _call(
+        "margin_softmax_grad",
+        params,
+        centers=params.centers,
+        for_centers=int(for_centers),
+        **_backward_inputs(residuals, d_scores),
+    )
+    return d_embeddings, d_centers
+
+
+def update(
+    params: Params,
+    residuals: Residuals,
+    d_scores: ScoreGradients,
+    variables: Sequence[tf.Variable],
+    rule: Rule,
+    step: RowStep,
+) -> tf.Tensor:
+    """Applies `rule` to the rows in use of `variables`, and gives the embeddings' gradient."""
+    constants, dtype = rule.native_constants, params.embeddings.dtype
+    if constants is None:
+        raise ValueError(f"{OP}: the native kernel cannot apply the update rule {rule}")
+    hyper = Hyper(
+        **step._asdict(), beta1=constants.beta1, beta2=constants.beta2, epsilon=constants.epsilon
+    )
+    scalars = [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), dtype) for x in hyper]
+    d_embeddings = _call(
+        "margin_softmax_update",
+        params,
+        variables=[variable.handle for variable in variables],
+        rule=constants.rule,
+        hyper=tf.stack(scalars),
+        **_backward_inputs(residuals, d_scores),
+    )
+    for variable in variables:
+        storage.share_reads(variable)
+    return d_embeddings
+
+
+def _call(op: str, params: Params, **arguments: Any) -> Any:
+    """Calls one of the head's raw ops, with the arguments that they all share."""
+    return dispatch.native_op(
+        op,
+        embeddings=params.embeddings,
+        rows=or_empty(params.rows, tf.int64),
+        labels=params.labels,
+        sampled=int(params.rows is not None),
+        epsilon=params.epsilon or 0.0,
+        **arguments,
+    )
+
+
+def _backward_inputs(residuals: Residuals, d_scores: ScoreGradients) -> dict[str, tf.Tensor]:
+    return residuals._asdict() | {"d_others": d_scores.others, "d_target": d_scores.target}
