@@ -176,9 +176,7 @@ def _scores(
         if progress.stream and shard.span:
             labels, rows = sampling.sample(config.sample_rate, shard.span, labels, progress.stream)
         if progress.is_training and config.interclass_threshold:
-            ceiling = tf.stop_gradient(batch.hyper.interclass_threshold * batch.hyper.scale)[
-                ..., None
-            ]
+            ceiling = batch.hyper.interclass_threshold * batch.hyper.scale
         return class_scores.of_rows(
             batch.embeddings,
             shard.centers,

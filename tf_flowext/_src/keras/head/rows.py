@@ -32,7 +32,7 @@ class RowUpdate:
         if is_clipped or settings.skips_overflow or head.table.mirror is not None:
             return False
         # An eager tape holds the centers that it read, so the kernel would copy them all.
-        if tf.executing_eagerly() and forward.rows is not None:
+        if tf.executing_eagerly() and forward.params.rows is not None:
             return False
         is_native = settings.rule and settings.rule.native_constants and forward.can_update
         return bool(is_native and not settings.treatment(head).decay)
