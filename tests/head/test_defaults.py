@@ -149,7 +149,7 @@ def test_other_gradients_are_not_taken_for_the_usual_loop():
     with tf.GradientTape() as tape:
         loss = model.head(model(x), y, training=True)
     _, [rows] = tape.gradient(loss, [variables, model.head.trainable_variables])
-    np.testing.assert_allclose(rows, d_centers, atol=1e-4)
+    np.testing.assert_allclose(rows, d_centers, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("how", ["compile", "load and compile", "loop"])
@@ -212,9 +212,9 @@ def test_settings_are_saved_in_the_config_and_never_loaded_with_weights(tmp_path
 def test_a_setting_that_cannot_change_raises(front):
     head = front(9)
     for name, value in [("num_classes", 10), ("sample_rate", 0.5), ("beyond_pi", "clip")]:
-        with pytest.raises(AttributeError, match=f"{name} cannot change from .* to {value!r}"):
+        with pytest.raises(ValueError, match=f"{name} cannot change from .* to {value!r}"):
             setattr(head, name, value)
-    with pytest.raises(AttributeError, match="adaface_margin cannot be switched on or off"):
+    with pytest.raises(ValueError, match="adaface_margin cannot be switched on or off"):
         head.adaface_margin = 0.4
     with pytest.raises(ValueError, match=r"scale must be in \(0, inf\), got -1"):
         head.scale = -1

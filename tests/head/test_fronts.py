@@ -217,5 +217,8 @@ def test_minimize_names_what_it_cannot_take():
         head.minimize(optimizer, lambda: None)
     with pytest.raises(TypeError, match="must be a Keras optimizer, got 'sgd'"):
         head.minimize("sgd", lambda: tf.constant(1.0))
+    with pytest.raises(ValueError, match="did not call it"):
+        head.minimize(optimizer, lambda: tf.constant(1.0))
+    head.build((None, FEATURES))
     with pytest.raises(ValueError, match="depends on none of the variables"):
         head.minimize(optimizer, lambda: tf.constant(1.0), network.trainable_variables)

@@ -22,7 +22,9 @@ FIRST = keras.initializers.Constant(support.first_centers().tolist())
 
 
 class DenseHead(keras.layers.Layer):
-    supports_masking = True
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.supports_masking = True
 
     def build(self, shape):
         self.centers = self.add_weight(name="centers", shape=(CLASSES, FEATURES), initializer=FIRST)
@@ -283,7 +285,7 @@ def test_a_layer_of_ones_own_may_branch_on_a_tensor():
                 return x
             return -x
 
-    backbone, (x, y) = lambda: keras.Sequential([support.backbone(), Branching()]), batch(24)
+    backbone, (x, y) = lambda: keras.Sequential([keras.Input((INPUTS,)), support.backbone(), Branching()]), batch(24)
     assert_alike(trained(ours("sgd", backbone), x, y), trained(twin("sgd", backbone), x, y))
 
 

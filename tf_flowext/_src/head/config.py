@@ -98,12 +98,12 @@ class HeadConfig:
         new = self.from_arguments(op, vars(self) | {name: value})
         before, after = getattr(self, name), getattr(new, name)
         if name not in Hyperparameters._fields and after is not before and after != before:
-            raise AttributeError(
+            raise ValueError(
                 f"{op}: {name} cannot change from {before!r} to {value!r}. Make a new head, and "
                 "assign its centers"
             )
         if name in ("interclass_threshold", "adaface_margin") and bool(before) != bool(after):
-            raise AttributeError(
+            raise ValueError(
                 f"{op}: {name} cannot be switched on or off, from {before!r} to {value!r}. Make a "
                 "new head, and assign its centers"
             )

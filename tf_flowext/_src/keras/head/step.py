@@ -47,6 +47,8 @@ def minimize(
     heads = list(
         dict.fromkeys([*(head for head in heads if head.shards), *step.reads, *step.nested])
     )
+    if not heads:
+        raise ValueError(f"{OP}: it has no centers to train, because loss() did not call it")
     others = list(variables() if variables else step.tape.watched_variables())
     sources = _sources(step, heads)
     rest = [variable for variable in others if not _head_of(variable, heads)]
