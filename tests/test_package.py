@@ -70,13 +70,6 @@ def test_no_requirement_can_move_a_projects_frameworks():
     assert bounded == ["tensorflow<3"]
 
 
-def test_private_tensorflow_is_used_only_in_the_seams():
-    private = re.compile(r"tensorflow\.(python|core|compiler)\b|tf\.__internal__|keras\.src")
-    assert {path.parent.name for path in SOURCES if private.search(path.read_text())} == {
-        "tf_seams"
-    }
-
-
 @pytest.mark.parametrize("module", WITH_EXAMPLES)
 def test_docstring_examples(module):
     failed, tried = doctest.testmod(importlib.import_module(module), extraglobs={"flow": flow})

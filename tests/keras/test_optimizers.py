@@ -195,3 +195,17 @@ def test_a_pattern_that_matches_nothing_is_reported(caplog):
 def test_bad_settings(settings, message):
     with pytest.raises((ValueError, TypeError), match=f"AdamW: .*{message}"):
         fk.AdamW(**settings)
+
+
+def test_exclusions_are_keras_s_own_and_end_at_build():
+    def result(make):
+        variables = [tf.Variable(FIRST, name=name) for name in ("kernel", "a_bias", "listed")]
+        optimizer = make(0.1, weight_decay=0.5)
+        optimizer.exclude_from_weight_decay(var_names=["kernel"])
+        optimizer.exclude_from_weight_decay(variables[2:], ["gamma", "bi.s"])
+        optimizer.apply_gradients([(tf.constant(dense(0)), each) for each in variables])
+        with pytest.raises(ValueError, match="before the optimizer is built"):
+            optimizer.exclude_from_weight_decay(var_names=["kernel"])
+        return variables
+
+    assert_close(result(fk.SGDW), result(keras.optimizers.SGD))

@@ -201,9 +201,11 @@ class BatchNormAddRelu(_Normalization):
         self.built = True
 
     @base.without_autograph
-    def call(self, inputs: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> tf.Tensor:
         op = "BatchNormAddRelu"
         x, *addends = inputs if isinstance(inputs, list | tuple) else [inputs]
+        # Keras passes a mask, or None, for each input.
+        mask = mask[0] if isinstance(mask, list | tuple) else mask
         if len(addends) > 1:
             raise ValueError(f"{op}: pass x or [x, addend], got {len(inputs)} inputs")
         dtype = self.compute_dtype
@@ -211,23 +213,22 @@ class BatchNormAddRelu(_Normalization):
             checks.with_shape(op, "addend", tf.cast(addend, dtype), checks.shape_of(x), "x")
             for addend in addends
         ]
-        if training and (route := self._kernel_route(x)) is not dispatch.Route.COMPOSITE:
+        if training and (route := self._kernel_route(x, mask)) is not dispatch.Route.COMPOSITE:
             return self._on_kernel(route, x, addends)
         is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
         if training and is_shared and not self.synchronized and not x.shape[0]:
             y = self.norm(tf.concat([x, self._stand_ins(x)], 0), training=True)[: tf.shape(x)[0]]
             y = tf.ensure_shape(y, x.shape)
         else:
-            y = self.norm(x, training=training)
+            y = self.norm(x, training=training, mask=mask)
         for addend in addends:
             y += tf.cast(addend, y.dtype)
         return tf.nn.relu(y)
 
-    def _kernel_route(self, x: tf.Tensor) -> dispatch.Route:
+    def _kernel_route(self, x: tf.Tensor, mask: Any) -> dispatch.Route:
         """The route of the native kernel. For the composite, Keras's own layer stands in."""
         is_last = self.axis % x.shape.rank == x.shape.rank - 1
-        is_masked = getattr(x, "_keras_mask", None) is not None
-        is_plain = self.norm.trainable and not (is_masked or tf.distribute.has_strategy())
+        is_plain = self.norm.trainable and mask is None and not tf.distribute.has_strategy()
         fits = x.dtype == self.compute_dtype and x.shape[-1] == self.norm.moving_mean.shape[0]
         if not (is_last and is_plain and fits):
             return dispatch.Route.COMPOSITE

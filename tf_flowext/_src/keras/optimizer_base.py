@@ -28,7 +28,7 @@ class Treatment:
 
 @dataclasses.dataclass(frozen=True)
 class _Plan(Treatment):
-    """That, with the variable's state."""
+    """A variable's `Treatment`, with its optimizer state."""
 
     state: dict[str, tf.Variable]
 
@@ -42,7 +42,7 @@ class _Plans:
     other_paths: set[str] = dataclasses.field(default_factory=set)
 
 
-class RuleOptimizer(keras.optimizers.Optimizer):
+class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
     """The arguments that the optimizers share, besides those of `keras.optimizers.Optimizer`.
 
     A pattern is a regular expression that is searched for in a weight's path, such as
@@ -94,7 +94,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
             super().__init__(learning_rate=learning_rate, **kwargs)
         else:
             super().__init__(**kwargs)
-            self._learning_rate = self._build_learning_rate(learning_rate)
+            tf_seams.set_keras_2_rate(self, learning_rate)
+        self.exclude_from_weight_decay()
 
         if use_cosine_annealing or total_iterations is not None:
             least = 2 if use_cosine_annealing else 1
@@ -125,6 +126,7 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         return self._eta_at(self.iterations)
 
     def _eta_at(self, step: Any) -> tf.Tensor:
+        # Keras's `CosineDecayRestarts` divides by the period, so it never reaches `eta_min`.
         if not self.use_cosine_annealing:
             return tf.constant(1, tf.float64)
         t = tf.cast(tf.convert_to_tensor(step), tf.float64)
@@ -141,8 +143,11 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         if self._plans.by_key is not None:
             return
         super().build(var_list)
-        self._plans.by_key = {self._var_key(each): self._plan(each) for each in var_list}
-        self._built = True
+        self._plans.by_key = {
+            tf_seams.keras_variable_key(self, each): self._plan(each) for each in var_list
+        }
+        if not base.IS_KERAS_3:
+            tf_seams.mark_keras_2_built(self)
         paths = [*map(storage.path_of, var_list), *self._plans.other_paths]
         for pattern in (*self.lr_multipliers, *self.weight_decays):
             if not any(re.search(pattern, path) for path in paths):
@@ -154,12 +159,15 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     @base.without_autograph
     def update_step(self, gradient: Any, variable: Any, learning_rate: Any = None) -> None:
         assert self._plans.by_key is not None
-        plan, rule = self._plans.by_key[self._var_key(variable)], self._rule
+        plan, rule = self._plans.by_key[tf_seams.keras_variable_key(self, variable)], self._rule
         variable = storage.unwrapped(variable)
         dtype, rows = checks.compute_dtype(variable.dtype), None
-        if self.is_lazy and isinstance(gradient, tf.IndexedSlices):
+        is_sparse = isinstance(gradient, tf.IndexedSlices)
+        if is_sparse and not base.IS_KERAS_3 and tf_seams.compiling_with_xla():
+            self.require_keras_2_leaves_rows()
+        if is_sparse and self.is_lazy:
             gradient, rows = _summed(gradient)
-        elif isinstance(gradient, tf.IndexedSlices):
+        elif is_sparse:
             size = variable.shape[0]
             gradient = tf.math.unsorted_segment_sum(gradient.values, gradient.indices, size)
         places = {name: rows if name in rule.slots else None for name in plan.state}
@@ -182,15 +190,8 @@ class RuleOptimizer(keras.optimizers.Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self._settings()
         if not base.IS_KERAS_3:
-            config["learning_rate"] = self._serialize_hyperparameter(self._learning_rate)
+            config["learning_rate"] = tf_seams.keras_2_rate_config(self)
         return config
-
-    def _apply_weight_decay(self, variables: Any) -> None:
-        """`update_step` decays. Keras's own pass would touch every row, at the plain rate."""
-
-    def _deduplicate_sparse_grad(self, grads: Any) -> Any:
-        """`update_step` sums repeated rows. Keras 2's way has the fault that `_summed` avoids."""
-        return grads
 
     def _plan(self, variable: Any) -> _Plan:
         state = {
@@ -200,7 +201,9 @@ class RuleOptimizer(keras.optimizers.Optimizer):
         for name, first in self._rule.scalars.items():
             start = keras.initializers.Constant(first)
             state[name] = self.add_variable((1,), dtype=dtype, initializer=start, name=name)
-        treatment = self._treatment(storage.path_of(variable), self._use_weight_decay(variable))
+        treatment = self._treatment(
+            storage.path_of(variable), tf_seams.keras_decays(self, variable)
+        )
         return _Plan(**vars(treatment), state={k: storage.unwrapped(v) for k, v in state.items()})
 
     def _treatment(self, path: str, decays: bool) -> Treatment:

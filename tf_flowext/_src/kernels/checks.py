@@ -59,7 +59,7 @@ def require(condition: Any, x: tf.Tensor, *message: Any) -> tf.Tensor:
         values = [tf.get_static_value(m) if tf.is_tensor(m) else m for m in message]
         text = " ".join("?" if value is None else str(value) for value in values)
         raise tf.errors.InvalidArgumentError(None, None, text)
-    return x if tf_seams.compiling_with_xla() else asserted(condition, x, *message)
+    return x if tf_seams.compiling_with_xla(if_unknown=False) else asserted(condition, x, *message)
 
 
 def asserted(condition: tf.Tensor, x: tf.Tensor, *message: Any) -> tf.Tensor:

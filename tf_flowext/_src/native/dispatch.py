@@ -115,7 +115,9 @@ def choose(op: str, operand: tf.Tensor | None = None) -> Route:
     is_final = kind is not None and _final_graph.get() is tf.compat.v1.get_default_graph()
     settled = eager or is_final or wanted == "native"
     obstacle: str | None
-    if tf_seams.compiling_with_xla():
+    if not eager and (unknown := tf_seams.why_destination_is_unknown()):
+        obstacle = unknown
+    elif tf_seams.compiling_with_xla():
         obstacle = "XLA cannot compile it"
     elif tf_seams.saving():
         obstacle = "a SavedModel must hold stock ops only"

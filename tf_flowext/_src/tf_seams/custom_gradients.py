@@ -8,7 +8,13 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.framework import ops
+
+from tf_flowext._src.tf_seams.private import Name
+
+_FEATURE = "Freeing the graph of a custom gradient"
+_REGISTRY = Name("tensorflow.python.framework.ops:_gradient_registry._registry", _FEATURE)
+_FUNCTIONS = Name("tf.Graph._functions", _FEATURE)
+_FUNCTION_GRAPH = Name("tf.AtomicFunction._cached_graph", _FEATURE)
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,17 +31,18 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def adopt_all(graph: tf.Graph) -> None:
     """Does the same for each `tf.custom_gradient` in `graph` and its functions."""
-    nested = [function._cached_graph for function in graph._functions.values()]
+    nested = [_FUNCTION_GRAPH.of(function) for function in (_FUNCTIONS.of(graph) or {}).values()]
     for each in filter(None, [graph, *nested]):
         _adopt(each.get_operations())
 
 
 def _adopt(operations: Iterable[tf.Operation]) -> None:
-    registry = ops._gradient_registry._registry
+    if (registry := _REGISTRY.found) is None:
+        return
     for op in (op for op in operations if op.type == "IdentityN"):
         name = op.node_def.attr["_gradient_op_type"].s.decode()
-        entry = registry.get(name) if name.startswith("CustomGradient-") else None
-        if entry and type(gradient := entry["type"]) not in weakref.ProxyTypes:
+        entry = registry.get(name, {}) if name.startswith("CustomGradient-") else {}
+        if (gradient := entry.get("type")) and type(gradient) not in weakref.ProxyTypes:
             setattr(op.graph, f"_flowext_{name}", gradient)
             entry["type"] = weakref.proxy(gradient)
             weakref.finalize(gradient, registry.pop, name, None)

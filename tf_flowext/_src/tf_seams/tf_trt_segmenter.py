@@ -1,7 +1,7 @@
 """Runs TF-TRT's segmenter on a frozen graph. That needs neither a GPU nor TensorRT.
 
-The second interpreter runs this file as a script, so it imports nothing of the package and keeps
-to Python 3.9.
+The second interpreter runs this file as a script, so it imports nothing of the package but
+`private.py`, and keeps to Python 3.9.
 """
 
 from __future__ import annotations
@@ -10,14 +10,27 @@ import collections
 import contextlib
 import json
 import os
+import runpy
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
+
+if TYPE_CHECKING or __package__:
+    from tf_flowext._src.tf_seams.private import Name
+else:
+    Name = runpy.run_path(str(Path(__file__).with_name("private.py")))["Name"]
+
+CONVERT = "tensorflow.python.compiler.tensorrt.trt_convert"
+_SEGMENTING = "Partitioning a graph with TF-TRT"
+OP_DEFINITION = Name("tensorflow.python.framework.op_def_registry:get", _SEGMENTING)
+_PARAMETERS = Name(f"{CONVERT}:TrtConversionParams", _SEGMENTING)
+_REWRITER = Name(f"{CONVERT}:_get_tensorrt_rewriter_config", _SEGMENTING)
+_OPTIMIZE = Name("tensorflow.python.grappler.tf_optimizer:OptimizeGraph", _SEGMENTING)
 
 # Nodes that compute nothing.
 STRUCTURAL = frozenset({"Const", "Identity", "IdentityN", "NoOp", "Placeholder"})
@@ -56,12 +69,10 @@ def segment(
         ends: The names of the input and output tensors.
         settings: The fields of `tensorrt.settings.Settings`.
     """
-    from tensorflow.python.framework import op_def_registry
-
     functions = graph.library.function
     kinds = {node.op for nodes in (graph.node, *(f.node_def for f in functions)) for node in nodes}
     kinds -= {function.signature.name for function in functions}
-    if unknown := sorted(kind for kind in kinds if op_def_registry.get(kind) is None):
+    if unknown := sorted(kind for kind in kinds if OP_DEFINITION.require()(kind) is None):
         raise ValueError(f"TensorFlow {tf.__version__} does not have the op {', '.join(unknown)}")
     converted = _optimized(graph, ends, _config(settings))
     outside = [node for node in converted.node if node.op not in {*STRUCTURAL, ENGINE}]
@@ -70,16 +81,14 @@ def segment(
 
 def _config(settings: dict[str, Any]) -> Any:
     """What `TrtGraphConverterV2._run_conversion` gives to grappler."""
-    from tensorflow.python.compiler.tensorrt import trt_convert
-
-    parameters = trt_convert.TrtConversionParams(
+    parameters = _PARAMETERS.require()(
         precision_mode=settings["precision"],
         minimum_segment_size=settings["minimum_segment_size"],
         use_calibration=settings["precision"] == "INT8",
     )
     config = tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.CopyFrom(
-        trt_convert._get_tensorrt_rewriter_config(
+        _REWRITER.require()(
             parameters,
             is_dynamic_op=True,
             disable_non_trt_optimizers=not settings["simplify"],
@@ -91,12 +100,10 @@ def _config(settings: dict[str, Any]) -> Any:
 
 
 def _optimized(graph: Any, kept: Sequence[str], config: Any) -> Any:
-    from tensorflow.python.grappler import tf_optimizer
-
     meta_graph = tf.compat.v1.MetaGraphDef(graph_def=graph)
     meta_graph.collection_def["train_op"].node_list.value.extend(kept)
     # Under any other id, TF-TRT takes the graph for a function's body, and crashes.
-    return tf_optimizer.OptimizeGraph(config, meta_graph, graph_id=b"tf_graph")
+    return _OPTIMIZE.require()(config, meta_graph, graph_id=b"tf_graph")
 
 
 def _reasons(

@@ -1,0 +1,141 @@
+"""Objects that `tf.train.Checkpoint` stores in their own way, and the format of its files."""
+
+import abc
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import tensorflow as tf
+
+from tf_flowext._src.tf_seams.private import MissingNameError, Name
+
+# Part of each key in a file, so TensorFlow cannot change it.
+_VALUE_KEY = "VARIABLE_VALUE"
+
+_OF_HEADS = "A tf.train.Checkpoint of a head"
+_OF_JOBS = "A tf.train.Checkpoint of a job's variables"
+_TRACKABLE = Name(
+    "tensorflow:__internal__.tracking.Trackable",
+    "A tf.train.Checkpoint of a head or of a job's variables",
+)
+_SERIALIZE = Name("tensorflow:Module._serialize_to_tensors", _OF_HEADS)
+_RESTORE = Name("tensorflow:Module._restore_from_tensors", _OF_HEADS)
+_GATHER = Name("tensorflow:Module._gather_saveables_for_checkpoint", _OF_JOBS)
+_SAVEABLE = Name("tensorflow.python.training.saving.saveable_object:SaveableObject", _OF_JOBS)
+_SAVE_SPEC = Name("tensorflow.python.training.saving.saveable_object:SaveSpec", _OF_JOBS)
+_OBJECT_GRAPH = Name(
+    "tensorflow.core.protobuf.trackable_object_graph_pb2:TrackableObjectGraph",
+    "Converting a checkpoint to TensorFlow's format",
+)
+
+
+class _Tracked:
+    """Gives each instance TensorFlow's private `Trackable` as a base, so that no import needs it.
+
+    TensorFlow passes in silence over an object whose hooks it does not know. So if a name in
+    `_needs` is missing, the base is one that raises when a checkpoint is written or read.
+    """
+
+    _needs: ClassVar[tuple[Name, ...]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        declared = vars(cls).get("_declared", cls)
+        try:
+            base, *_ = [name.require() for name in (_TRACKABLE, *cls._needs)]
+        except MissingNameError as error:
+            base = _refusing(str(error))
+        return object.__new__(_with_base(declared, base))
+
+
+@functools.cache
+def _with_base(declared: type, base: type) -> type:
+    members = {"_declared": declared, "__module__": declared.__module__}
+    return type(declared.__name__, (declared, base), members)
+
+
+@functools.cache
+def _refusing(message: str) -> type:
+    class Refusing(tf.train.experimental.PythonState):
+        def serialize(self) -> str:
+            raise MissingNameError(message)
+
+        def deserialize(self, string_value: str) -> None:
+            raise MissingNameError(message)
+
+    return Refusing
+
+
+class Checkpointed(_Tracked):
+    """Gives a `tf.train.Checkpoint` tensors to write, and takes those that it reads.
+
+    The names must never vary. The shapes may.
+    """
+
+    _needs = (_SERIALIZE, _RESTORE)
+
+    def __init__(
+        self, save: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]
+    ) -> None:
+        self._save, self._restore = save, restore
+
+    def _serialize_to_tensors(self) -> dict[str, Any]:
+        return self._save()
+
+    def _restore_from_tensors(self, restored_tensors: dict[str, Any]) -> None:
+        self._restore(restored_tensors)
+
+
+class SavedInSlices(_Tracked):
+    """A tensor in shards that `tf.train.Checkpoint` stores as one, to restore in any layout."""
+
+    _needs = (_GATHER, _SAVEABLE, _SAVE_SPEC)
+    shape: Any
+
+    @abc.abstractmethod
+    def slices(self) -> Mapping[tuple[range, ...], Sequence[tf.Variable]]:
+        """For each distinct block of the tensor, the variables that hold a copy of it."""
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        # The newer `_serialize_to_tensors` restores only the first slice of a key.
+        return {_VALUE_KEY: lambda name: _slices_class(_SAVEABLE.require())(self, name)}
+
+
+@functools.cache
+def _slices_class(saveable_object: Any) -> Any:
+    class Slices(saveable_object):
+        def __init__(self, tensor: SavedInSlices, name: str) -> None:
+            self._copies, spec = tensor.slices(), _SAVE_SPEC.require()
+            specs = [
+                spec(x.read_value, slice_spec(tensor.shape, region), name, x.dtype, x.device)
+                for region, (x, *_) in self._copies.items()
+            ]
+            super().__init__(tensor, specs, name)
+
+        def restore(self, restored_tensors: Sequence[tf.Tensor], restored_shapes: Any) -> Any:
+            writes = []
+            for copies, value in zip(self._copies.values(), restored_tensors, strict=True):
+                for variable in copies:
+                    with tf.device(variable.device):
+                        writes.append(variable.assign(value, read_value=False))
+            return None if tf.executing_eagerly() else tf.group(writes)
+
+    return Slices
+
+
+def slice_spec(shape: Sequence[int], region: Sequence[range]) -> str:
+    """How a TensorFlow checkpoint names one block of a tensor. The whole of it has no name."""
+    if tuple(map(len, region)) == tuple(shape):
+        return ""
+    return " ".join([*map(str, shape), ":".join(f"{span.start},{len(span)}" for span in region)])
+
+
+def object_graph(keys: Mapping[str, str]) -> bytes:
+    """The entry that makes a checkpoint object-based, for variables with these names and keys."""
+    graph = _OBJECT_GRAPH.require()()
+    graph.nodes.add().has_checkpoint_values.value = True
+    for name, key in keys.items():
+        graph.nodes[0].children.add(node_id=len(graph.nodes), local_name=name)
+        node = graph.nodes.add()
+        node.has_checkpoint_values.value = True
+        node.attributes.add(name=_VALUE_KEY, full_name=name, checkpoint_key=key)
+    return graph.SerializeToString()

@@ -1,0 +1,40 @@
+"""The private side of Keras's layers. Nothing here imports Keras."""
+
+import abc
+from typing import Any
+
+import tensorflow as tf
+
+from tf_flowext._src.tf_seams.private import Name
+
+_FLATTEN = Name("keras.Layer._flatten_layers", "from_keras")
+_CHILDREN = Name("tensorflow:Module._trackable_children", "A SavedModel of a head")
+
+
+def keras_sublayers(layer: Any) -> list[Any]:
+    """The layers inside `layer`, at any depth, in the order of their attributes."""
+    return list(_FLATTEN.require_of(layer)(include_self=False))
+
+
+class SavedModelChildren:
+    """A mixin, listed before `keras.layers.Layer`, for a layer that picks what a SavedModel holds."""
+
+    @abc.abstractmethod
+    def saved_model_children(self, children: dict[str, Any]) -> dict[str, Any]:
+        """The objects to save under the layer, by name, given those that Keras would save."""
+
+    def _trackable_children(self, save_type: Any = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        layer: Any = super()
+        children = dict(layer._trackable_children(save_type, **kwargs))
+        return self.saved_model_children(children) if save_type == "savedmodel" else children
+
+    @property
+    def _saved_model_refusal(self) -> Any:
+        """If TensorFlow would skip the override above, a function that raises when it is traced.
+
+        Writing a SavedModel traces each `tf.function` among an object's attributes. A checkpoint
+        does not.
+        """
+        if _CHILDREN.look_up():
+            return None
+        return tf.function(lambda: _CHILDREN.require(), input_signature=[], autograph=False)

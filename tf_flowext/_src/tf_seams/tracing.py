@@ -1,0 +1,138 @@
+"""Where the graph being traced is going: to XLA, into a SavedModel, or through forward mode.
+
+Where TensorFlow cannot be asked, the answer is "it may be". That picks stock ops, which are right
+everywhere.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
+from tf_flowext._src.tf_seams.private import Name
+from tf_flowext._src.tf_seams.runtime import eagerly_on
+
+_IN_XLA = Name(
+    "tensorflow.python.ops.control_flow_util:GraphOrParentsInXlaContext",
+    "Running native kernels in a graph",
+)
+_IN_SAVE = Name(
+    "tensorflow.python.saved_model.save_context:in_save_context",
+    "Running native kernels in a graph",
+)
+_ATTRIBUTE_SCOPE = Name("tensorflow:Graph._attr_scope", "Compiling a job in few XLA clusters")
+_KERNELS = Name(
+    "tensorflow.python.framework.kernels:get_registered_kernels_for_op",
+    "Telling in advance whether XLA can compile a job",
+)
+_TANGENTS = Name(
+    "tensorflow.python.eager.forwardprop_util:pack_tangents", "Detecting forward-mode derivatives"
+)
+
+_xla_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("xla_graph", default=None)
+
+
+def compiling_with_xla(*, if_unknown: bool = True) -> bool:
+    """Whether the graph being traced is known to be headed for XLA.
+
+    Args:
+        if_unknown: The answer if TensorFlow cannot be asked. Pass False where what is done for XLA
+            would be wrong without it, such as leaving out a check.
+    """
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    if _is_within(graph, _xla_graph.get()):
+        return True
+    return _IN_XLA.found(graph) if _IN_XLA.found else if_unknown
+
+
+def _is_within(graph: tf.Graph, outer: tf.Graph | None) -> bool:
+    while outer is not None and graph is not outer and graph.building_function:
+        graph = graph.outer_graph
+    return graph is outer
+
+
+def saving() -> bool:
+    """Whether the graph being traced is going into a SavedModel. If that is unknown, it may be."""
+    return _IN_SAVE.found() if _IN_SAVE.found else not tf.executing_eagerly()
+
+
+def why_destination_is_unknown() -> str | None:
+    """The missing name that leaves `compiling_with_xla` or `saving` to guess in a graph, if any."""
+    return next((name.absence for name in (_IN_XLA, _IN_SAVE) if not name.found), None)
+
+
+@contextlib.contextmanager
+def headed_for_xla() -> Iterator[None]:
+    """Marks the ops that the block adds to the current graph as ones for XLA to cluster."""
+    token = _xla_graph.set(tf.compat.v1.get_default_graph())
+    try:
+        with xla_scope():
+            yield
+    finally:
+        _xla_graph.reset(token)
+
+
+def xla_scope() -> contextlib.AbstractContextManager[Any]:
+    """In `headed_for_xla`, marks the ops of a branch or a loop too, which do not inherit that."""
+    if _xla_graph.get() is None or not compiling_with_xla(if_unknown=False):
+        return contextlib.nullcontext()
+    if not _ATTRIBUTE_SCOPE.found:
+        # This numbers its scopes, and no cluster spans two of them.
+        return tf.xla.experimental.jit_scope()
+    value = tf.compat.v1.AttrValue
+    marks = {"_XlaCompile": value(b=True), "_XlaScope": value(s=b"job")}
+    marks["_XlaSeparateCompiledGradients"] = value(b=False)
+    return _ATTRIBUTE_SCOPE.found(tf.compat.v1.get_default_graph(), marks)
+
+
+def xla_knows(op: str) -> bool:
+    """Whether XLA has a kernel for ops of this type. If that is unknown, compiling will tell."""
+    return not _KERNELS.found or _has_xla_kernel(op)
+
+
+@functools.cache
+def _has_xla_kernel(op: str) -> bool:
+    _register_xla_kernels()
+    return any(kernel.device_type == "XLA_CPU_JIT" for kernel in _KERNELS.found(op).kernel)
+
+
+@functools.cache
+def _register_xla_kernels() -> None:
+    """TensorFlow does so when it first compiles something."""
+    with eagerly_on("/device:CPU:0"):
+        tf.function(lambda: tf.constant(0), autograph=False, jit_compile=True)()
+
+
+def differentiating_forward() -> bool:
+    """Whether a `tf.autodiff.ForwardAccumulator` is open. If that is unknown, one may be."""
+    if not _TANGENTS.found:
+        return True
+    for_each_accumulator, _ = _TANGENTS.found([])
+    return bool(for_each_accumulator)
+
+
+def have_tangents(tensors: Sequence[tf.Tensor]) -> bool:
+    """Whether an open `tf.autodiff.ForwardAccumulator` follows any of `tensors`."""
+    tensors = [x for x in tensors if tf.is_tensor(x)]
+    if not _TANGENTS.found:
+        return any(_is_followed(x) for x in tensors if x.dtype.is_floating)
+    _, tangents = _TANGENTS.found(tensors)
+    return bool(tangents)
+
+
+def _is_followed(tensor: tf.Tensor) -> bool:
+    """An accumulator calls a custom gradient during the forward pass, which a tape never does."""
+    calls = []
+
+    def gradient(upstream: tf.Tensor) -> tf.Tensor:
+        calls.append(True)
+        return tf.identity(upstream)
+
+    custom_gradient(lambda x: (tf.stop_gradient(x), gradient))(tf.convert_to_tensor(tensor))
+    return bool(calls)
