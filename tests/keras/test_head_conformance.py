@@ -140,7 +140,9 @@ def test_the_mean_loss_leaves_out_ignored_examples():
 
 
 def sequence_backbone(is_masked):
-    first = keras.initializers.Constant(np.random.default_rng(1).normal(size=(9, FEATURES)).tolist())
+    first = keras.initializers.Constant(
+        np.random.default_rng(1).normal(size=(9, FEATURES)).tolist()
+    )
     layer = keras.layers.Embedding(9, FEATURES, embeddings_initializer=first, mask_zero=is_masked)
     return keras.Sequential([keras.Input((4,), dtype="int32"), layer])
 
@@ -285,7 +287,10 @@ def test_a_layer_of_ones_own_may_branch_on_a_tensor():
                 return x
             return -x
 
-    backbone, (x, y) = lambda: keras.Sequential([keras.Input((INPUTS,)), support.backbone(), Branching()]), batch(24)
+    backbone, (x, y) = (
+        lambda: keras.Sequential([keras.Input((INPUTS,)), support.backbone(), Branching()]),
+        batch(24),
+    )
     assert_alike(trained(ours("sgd", backbone), x, y), trained(twin("sgd", backbone), x, y))
 
 

@@ -84,8 +84,9 @@ class State:
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
             with tf_seams.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                centers = tf_seams.keras_weight(zeros(sizes, self.dtype, device), self._name)
-                centers.path = self.path
+                centers = tf_seams.keras_weight(
+                    zeros(sizes, self.dtype, device), self._name, self.path
+                )
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
                 shards[replica] = ShardVariables(
                     span,

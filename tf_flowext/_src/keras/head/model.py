@@ -349,7 +349,9 @@ class PartialFCModel(keras.Model):
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports as Keras does, without the centers. The inputs keep their structure and names."""
         parts = self._parts
-        is_backbone = type(self).call is PartialFCModel.call and inputs.declared(self.backbone) is not None
+        is_backbone = (
+            type(self).call is PartialFCModel.call and inputs.declared(self.backbone) is not None
+        )
         if base.IS_KERAS_3 and is_backbone:
             # Keras 3 also traces any other model on float32 inputs, whatever it takes.
             return self.backbone.export(filepath, *args, **kwargs)

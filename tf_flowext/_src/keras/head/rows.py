@@ -56,15 +56,9 @@ class RowUpdate:
 
     def write(self, gradient: Gradient, only_if: tf.Tensor | None) -> None:
         """Applies an unscaled gradient, unless the boolean `only_if` is false."""
-        settings, head, dtype = self._settings, self._head, self._head.dtype
-        with_rate, own = settings.decay(head), settings.treatment(head).decay
-
-        def decay(weights: tf.Tensor) -> tf.Tensor:
-            if not own:
-                return tf.cast(self._rate * with_rate, dtype) * weights
-            eta = tf.cast(settings.annealing(self._step), dtype)
-            return eta * own.added_to(tf.zeros([], dtype), weights)
-
+        settings, head = self._settings, self._head
+        eta = settings.annealing(self._step)
+        decay = settings.treatment(head).decay_of(settings.inner.weight_decay, self._rate, eta)
         with tf.device(self._centers.device):
             stepping.apply_rule(
                 self._rule,
@@ -73,7 +67,7 @@ class RowUpdate:
                 gradient,
                 self._step_size,
                 l2=head.hyperparameters().l2,
-                decay=decay if with_rate or own else None,
+                decay=decay,
                 only_if=only_if,
             )
         with tf.control_dependencies([gradient.values]):
