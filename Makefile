@@ -8,6 +8,10 @@ TOOLS := $(MATRIX)/tools
 LIBRARY := tf_flowext/_src/native/libflowext.so
 NATIVE_SOURCES := custom_ops/build.py custom_ops/exports.map \
 	$(shell find custom_ops/cpu custom_ops/glue custom_ops/ops -name '*.cc' -o -name '*.h')
+# The tests draw with Graphviz. Where it is not installed, they get conda-forge's.
+GRAPHVIZ_ENV := .venv-graphviz
+DOT := $(or $(shell command -v dot),$(GRAPHVIZ_ENV)/path/dot)
+export PATH := $(PATH):$(CURDIR)/$(GRAPHVIZ_ENV)/path
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
@@ -21,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
-.PHONY: environments wheel matrix test-install reference
+.PHONY: environments graphviz wheel matrix test-install reference
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -30,17 +34,19 @@ demo: $(VENV)/demo.stamp $(LIBRARY)
 environments:
 	@$(MAKE) --no-print-directory -s -j2 $(VENV)/test.stamp $(OLDEST)/test.stamp
 
+graphviz: $(DOT)
+
 test: environments test-newest test-oldest
 
-test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
+test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(TRT) $(VENV)/bin/python $(PYTEST)
 
 # The library that was built above, unchanged, on the oldest supported TensorFlow.
-test-oldest: $(OLDEST)/test.stamp $(LIBRARY)
+test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/keras tests/host tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
-test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY)
+test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 	$(OLDEST)/bin/python $(PYTEST) --thorough
 
@@ -69,7 +75,7 @@ cuda-check:
 	@$(MAKE) --no-print-directory -s -C custom_ops/cuda/check
 
 clean:
-	rm -rf $(VENV) $(OLDEST) $(BAZEL_ENV) $(LIBRARY) .venv-matrix build dist *.egg-info
+	rm -rf $(VENV) $(OLDEST) $(BAZEL_ENV) $(GRAPHVIZ_ENV) $(LIBRARY) .venv-matrix build dist *.egg-info
 
 $(VENV)/bin/python $(OLDEST)/bin/python:
 	$(PYTHON) -m venv $(@:/bin/python=)
@@ -85,6 +91,13 @@ $(OLDEST)/test.stamp: Makefile | $(OLDEST)/bin/python
 		hypothesis matplotlib pillow pytest pytest-xdist scikit-learn scipy tqdm \
 		onnx==1.17.0 onnxruntime 'setuptools>=70.1' tf2onnx
 	@touch $@
+
+# Only `dot` goes on PATH, and not the programs of the libraries that come with it.
+$(GRAPHVIZ_ENV)/path/dot:
+	@command -v micromamba > /dev/null || \
+		{ echo 'the tests need Graphviz (apt-get install graphviz), or micromamba to install it' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(GRAPHVIZ_ENV) -c conda-forge graphviz
+	mkdir -p $(@D) && ln -s ../bin/dot $@
 
 $(TOOLS)/tools.stamp: Makefile
 	$(PYTHON) -m venv $(TOOLS)

@@ -59,8 +59,10 @@ def test_cumsum_cuts_a_conv_net_in_two(tmp_path):
     report.draw(tmp_path / "net.dot")
     assert '"cut" -> "TRTEngineOp_001"' in (tmp_path / "net.dot").read_text()
     report.draw(tmp_path / "net.svg")
-    boxes = ElementTree.parse(tmp_path / "net.svg").findall("{*}rect[@class]")
-    from_the_top = [box.get("class") for box in sorted(boxes, key=lambda box: int(box.get("y")))]
+    boxes = ElementTree.parse(tmp_path / "net.svg").findall(".//{*}g[@class]")
+    heights = {box: float(text.get("y")) for box in boxes for text in box.findall("{*}text")}
+    classes = [box.get("class").split() for box in sorted(heights, key=heights.get)]
+    from_the_top = [names[1] for names in classes if names[0] == "node"]
     assert from_the_top == ["input", "engine", "rejected", "engine"]
     with pytest.raises(ValueError, match=r"\.svg or \.dot"):
         report.draw(tmp_path / "net.bmp")

@@ -48,7 +48,12 @@ def add_to(commands: Any) -> None:
         add("--dynamic-shape", action="store_true", default=None, help="not an implicit batch")
         add("--minimum-segment-size", type=int, metavar="OPS", help="(default: 3)")
         add("--json", action="store_true", help="print the report as JSON")
-        add("--draw", type=_picture, metavar="FILE", help="draw the partition, as .svg or .dot")
+        add(
+            "--draw",
+            type=_picture,
+            metavar="FILE",
+            help="draw the partition, as .dot, or as .svg with Graphviz",
+        )
     convert("destination", type=Path, metavar="DESTINATION", help="a new or empty folder")
     convert(
         "--examples",
@@ -67,6 +72,9 @@ def add_to(commands: Any) -> None:
 
 def _run(function: parsing.Action, options: argparse.Namespace) -> None:
     try:
+        # Before a conversion, which takes long and writes its destination.
+        if (picture := vars(options).get("draw")) and picture.suffix.lower() == ".svg":
+            drawing.require_graphviz()
         function(options)
     except BrokenPipeError:  # As under `| head`.
         sys.exit(1)

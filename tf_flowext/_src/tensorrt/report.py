@@ -100,7 +100,7 @@ class Report:
         return json.dumps(fields, indent=2)
 
     def draw(self, path: str | os.PathLike[str]) -> None:
-        """Draws the partitioned graph, as a `.svg` picture or as a `.dot` file for Graphviz."""
+        """Draws the partitioned graph, as `.dot` source or, with Graphviz installed, as an `.svg`."""
         if (render := drawing.FORMATS.get(Path(path).suffix.lower())) is None:
             raise ValueError(f"draw: the path must end in .svg or .dot, got {os.fspath(path)!r}")
         boxes = {name: drawing.Box("input", [name]) for name in self.inputs}
