@@ -20,7 +20,7 @@ from tests.data.files import (
     record,
     write_parts,
 )
-from tf_flowext._src.data import framing
+from tf_flowext._src.data import framing, record_pb2
 
 Dataset, Fixed = flow.data.OFRecordDataset, tf.io.FixedLenFeature
 ID = {"id": Fixed((), tf.int64)}
@@ -208,3 +208,26 @@ def test_missing_files_say_what_was_expected_and_found(tmp_path):
 def test_bad_arguments_are_named(tmp_path, settings, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         Dataset(write_parts(tmp_path, numbered(0)), **settings)
+
+
+def test_every_legal_encoding_of_a_feature_is_read(tmp_path, implementation):
+    field, feature = files.field, files.feature
+    key, wanted = field(1, b"x"), feature(INT64, [1, 2, 3])
+
+    def entry(value):
+        return field(1, key + field(2, value))
+
+    encodings = {
+        "unpacked": entry(feature(INT64, [1, 2, 3], packed=False)),
+        "packed in part": entry(field(INT64, field(1, b"\1", wire=0) + field(1, b"\2\3"))),
+        "an empty pack at the end": entry(field(INT64, field(1, b"\1\2\3") + field(1, b""))),
+        "the value before its key": field(1, field(2, wanted) + key),
+        "a repeated key": record(x=(FLOAT, [9]), y=(INT32, [8])) + entry(wanted),
+        "a later list of another kind": entry(feature(INT64, [9]) + feature(FLOAT, [1, 2, 3])),
+    }
+    write_parts(tmp_path, encodings.values())
+    for name, encoding in encodings.items():
+        parsed = record_pb2.OFRecord.FromString(encoding).feature["x"]
+        assert getattr(parsed, parsed.WhichOneof("kind")).value == [1, 2, 3], name
+    (batch,) = listed(Dataset(tmp_path, {"x": Fixed((3,), tf.int64)}, batch_size=len(encodings)))
+    assert batch["x"].tolist() == [[1, 2, 3]] * len(encodings)

@@ -1,7 +1,13 @@
 """Finds one feature in a batch of serialised records, in stock ops.
 
-`tf.io.decode_proto` cannot say which record of a batch is malformed, so this walks protobuf's wire
-format itself, in all the records at once. `cpu/ofrecord.cc` is its native twin.
+This walks protobuf's wire format itself, in all the records at once. `cpu/ofrecord.cc` is its native
+twin. `tf.io.decode_proto` cannot replace it, for these reasons:
+
+- It fails a whole batch without saying which record is malformed. Only `tf.data` can catch that in a
+  graph, and a job also decodes records outside any pipeline. There, setting up a dataset at each call
+  costs several times this whole parser.
+- It refuses a valid list that ends in an empty packed field, and accepts damage that the native twin
+  reports, such as a tag of more than 32 bits.
 """
 
 from typing import Any, NamedTuple
