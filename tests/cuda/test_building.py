@@ -85,7 +85,7 @@ for kernel in kernels.get_all_registered_kernels().kernel:
     assert sorted(registered) == sorted(f"FlowextCuda{name} GPU" for name in STAGES)
     assert Stamp.found_in(library.read_bytes()) == Stamp.current("sm_80, sm_90")
     assert_has_device_code(library)
-    assert not list(library.parent.glob(".build-cuda*"))
+    assert not list(library.parent.glob(".*-partial"))
 
 
 @pytest.fixture
