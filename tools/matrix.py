@@ -22,7 +22,7 @@ VARIABLES = {
     # Every test runs, on fewer random shapes than in `make test`: those vary with no version.
     "TF_FLOWEXT_TEST_EXAMPLES": os.environ.get("TF_FLOWEXT_TEST_EXAMPLES", "5"),
 }
-EXTRAS_BY_HAND = ["matplotlib", "pillow", "scikit-learn", "tqdm", "tf2onnx"]
+EXTRAS_BY_HAND = ["matplotlib", "pillow", "scikit-learn", "tf2onnx"]
 
 
 def furnish(lane: str) -> Project:
@@ -38,7 +38,7 @@ def install(project: Project, lane: str) -> None:
     wheel = built("*.whl")
     if lane == "cpu":
         project.rehearse("--constraint", project.constraints(), *EXTRAS_BY_HAND)
-        project.install("--no-deps", wheel)
+        project.install("--no-deps", wheel, "tqdm")
     else:
         # Addons has no release for a Python after 3.11.
         addons = ",addons" if LANES[lane][0] in ("3.10", "3.11") else ""

@@ -243,6 +243,7 @@ def test_only_long_work_shows_progress(tmp_path, capsys, monkeypatch, small_piec
     flow.checkpoint.save(tmp_path / "quick")
     assert not capsys.readouterr().err
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setitem(progress._SECONDS_BETWEEN_REPORTS, "log", 0)
     flow.checkpoint.save(tmp_path / "slow")
     flow.load_variables(flow.checkpoint.get(tmp_path / "slow"))
     printed = capsys.readouterr().err

@@ -1,38 +1,62 @@
 """Progress on standard error, for work that turns out to be long."""
 
 import sys
-import time
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm.std import TqdmDefaultWriteLock, tqdm
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_REPORTS = {"terminal": 0.5, "log": 10.0}
+_OF_TOTAL = "{desc}: {percentage:.0f}% of {total_fmt}{unit} "
+_TIMES = "[{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 
 
-class Progress:
-    """A context manager that counts bytes. Work that ends within moments prints nothing."""
+class Progress(tqdm):
+    """A bar in a terminal, and an occasional line in a log. Work that ends soon prints nothing.
 
-    def __init__(self, label: str, total: int) -> None:
-        self._label, self._total, self._done = label, total, 0
-        self._due = time.monotonic() + _QUIET_SECONDS
-        self._has_reported = False
-        self._is_terminal = bool(sys.stderr and sys.stderr.isatty())
+    Iterate over it for `items`, or use it as a context manager and call `advance`.
+    """
 
-    def __enter__(self) -> "Progress":
-        return self
+    # tqdm's monitor is a thread that would stay in the host's process.
+    monitor_interval = 0
 
-    def __exit__(self, *error: object) -> None:
-        if self._has_reported:
-            self._report(is_last=True)
+    def __init__(
+        self,
+        label: str,
+        total: int | None = None,
+        *,
+        items: Iterable[Any] | None = None,
+        unit: str = "B",
+        initial: int = 0,
+    ) -> None:
+        is_terminal = bool(sys.stderr and sys.stderr.isatty())
+        start = "{desc}: {n_fmt}{unit} " if total is None else _OF_TOTAL + "|{bar}| " * is_terminal
+        super().__init__(
+            items,
+            f"tf_flowext: {label}",
+            total,
+            unit=unit,
+            unit_scale=unit == "B",
+            initial=initial,
+            delay=_QUIET_SECONDS,
+            mininterval=_SECONDS_BETWEEN_REPORTS["terminal" if is_terminal else "log"],
+            miniters=1,
+            bar_format=start + _TIMES + "\n" * (not is_terminal),
+            disable=sys.stderr is None,
+        )
 
     def advance(self, count: int) -> None:
-        """Adds `count` bytes to those done."""
-        self._done += count
-        if time.monotonic() >= self._due and self._done < self._total:
-            self._report(is_last=False)
+        """Adds `count` units to those done."""
+        self.update(count)
 
-    def _report(self, is_last: bool) -> None:
-        pause = _SECONDS_BETWEEN_REPORTS["terminal" if self._is_terminal else "log"]
-        self._has_reported, self._due = True, time.monotonic() + pause
-        share = 100 * self._done // self._total
-        line = f"tf_flowext: {self._label}: {share}% of {self._total / 1e6:,.0f} MB"
-        end = "\r" if self._is_terminal and not is_last else "\n"
-        print(line, end=end, file=sys.stderr, flush=True)
+    def note(self, text: str) -> None:
+        """Prints a line without breaking the bar, which comes back at its next update."""
+        # `tqdm.write` would also draw a bar that is still quiet, and then never end its line.
+        if sys.stderr.isatty():
+            self.clear()
+        print(text, file=sys.stderr)
+
+
+# tqdm's default also makes a multiprocessing lock, after which the host cannot set a start method.
+Progress.set_lock(TqdmDefaultWriteLock.th_lock)

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.base.progress import Progress
+from tf_flowext._src.base.tables import table
 from tf_flowext._src.checkpoints import conversion, formats, reading, writing
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError
@@ -56,13 +57,12 @@ def _run(
 def _list(op: str, path: Path) -> None:
     prefix = conversion.tensorflow_prefix(path)
     tensors = _in_tensorflow(op, prefix) if prefix else reading.whole(op, path)
-    rows: list[tuple[str, ...]] = [("name", "dtype", "shape", "bytes")]
+    rows = []
     for name, tensor in tensors.items():
         kind = ("?", "?") if tensor.dtype is None else (tensor.dtype.name, str(tensor.shape))
-        rows.append((name if name.isprintable() else ascii(name), *kind, f"{tensor.nbytes:,}"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1]), sep="  ")
+        rows.append((name if name.isprintable() else ascii(name), *kind, int(tensor.nbytes)))
+    if rows:
+        print(table(("name", "dtype", "shape", "bytes"), rows))
     print(_summary(tensors.values()))
 
 

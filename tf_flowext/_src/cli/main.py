@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 def _demo(options: argparse.Namespace) -> None:
-    require_modules("the demo", "matplotlib", "PIL", "sklearn", "tqdm")
+    require_modules("the demo", "matplotlib", "PIL", "sklearn")
     from tf_flowext._src.cli.demo import command
 
     command.run(options)

@@ -15,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import drafts
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
@@ -58,19 +59,17 @@ def reporting() -> Iterator[None]:
 @reporting()
 def pack(options: argparse.Namespace) -> None:
     """Writes the parts and their manifest, which appear together or not at all."""
-    require_modules("pack", "PIL", "tqdm")
-    from tqdm import tqdm
-
+    require_modules("pack", "PIL")
     from tf_flowext._src.cli import pictures
 
     drafts.require_vacant("pack", options.output)
 
-    def encoded(path: Path) -> bytes | None:
+    def encoded(path: Path, progress: Progress) -> bytes | None:
         try:
             data = pictures.contents(path)
             image, is_plain = pictures.upright(data)
         except pictures.UNREADABLE as error:
-            pictures.skip(path, error)
+            progress.note(f"skipping {path}: {error}")
             return None
         if options.size and image.size != (options.size, options.size):
             image, is_plain = image.resize((options.size, options.size)), False
@@ -82,8 +81,10 @@ def pack(options: argparse.Namespace) -> None:
     # Labels must have no gaps, so an identity gets one only if it has a readable image.
     identities: list[str] = []
     examples, skipped = [], 0
-    for name, paths in pictures.by_identity(options.source).items():
-        first = next((i for i, path in enumerate(paths) if encoded(path)), len(paths))
+    folders = pictures.by_identity(options.source)
+    checking = Progress("checking", len(folders), items=folders.items(), unit=" folders")
+    for name, paths in checking:
+        first = next((i for i, path in enumerate(paths) if encoded(path, checking)), len(paths))
         examples += [(path, len(identities)) for path in paths[first:]]
         identities += [name] * (first < len(paths))
         skipped += first
@@ -92,8 +93,9 @@ def pack(options: argparse.Namespace) -> None:
     random.Random(options.seed).shuffle(examples)
 
     def readable() -> Iterator[dict[str, Any]]:
-        for path, label in tqdm(examples, "packing", unit=" images", disable=None):
-            if data := encoded(path):
+        packing = Progress("packing", len(examples), items=examples, unit=" images")
+        for path, label in packing:
+            if data := encoded(path, packing):
                 yield {IMAGE: data, LABEL: np.int32(label)}
 
     # Readers need no manifest, but they refuse a folder without its first part.

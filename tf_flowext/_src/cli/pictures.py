@@ -1,12 +1,10 @@
 """A user's image files, in one folder for each identity. This needs Pillow."""
 
 import io
-import sys
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
-from tqdm import tqdm
 
 from tf_flowext._src.cli.errors import CommandError
 
@@ -53,8 +51,3 @@ def upright(data: bytes) -> tuple[Image.Image, bool]:
             # Pillow would clip 16-bit samples to 255 rather than scale them.
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         return image.convert("RGBA").convert("RGB"), is_plain
-
-
-def skip(what: object, error: Exception) -> None:
-    """Tells the user, without breaking a progress bar."""
-    tqdm.write(f"skipping {what}: {error}", sys.stderr)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tqdm import trange
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.cli.demo import digits, figure, folders, network
 from tf_flowext._src.cli.demo.history import History
 from tf_flowext._src.cli.demo.task import Task
@@ -73,12 +73,12 @@ def _train(model: network.Network, task: Task, options: argparse.Namespace) -> l
     losses = history.resume() if history else []
     done, steps = len(losses), max(options.steps, len(losses))
     # Drawing the earlier batches again puts the data where an unbroken run would have it.
-    for _ in trange(done, desc="skipping", unit=" batches", delay=2):
+    for _ in Progress("skipping", done, items=range(done), unit=" batches"):
         task.batch(options.batch)
 
     start = time.perf_counter()
-    with trange(
-        done, steps, initial=done, total=steps, desc="training", unit=" steps", mininterval=0.5
+    with Progress(
+        "training", steps, items=range(done, steps), unit=" steps", initial=done
     ) as progress:
         for _ in progress:
             losses.append(model.train(*task.batch(options.batch)).item())

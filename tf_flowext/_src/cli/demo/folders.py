@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.cli import ofrecord, pictures
 from tf_flowext._src.cli.demo.task import Task
 from tf_flowext._src.cli.errors import CommandError
@@ -56,16 +56,16 @@ def read(root: Path, size: int) -> list[np.ndarray]:
 
 
 def _from_folders(root: Path, size: int) -> Iterator[np.ndarray]:
-    for paths in tqdm(
-        pictures.by_identity(root).values(), "reading", unit=" folders", disable=None
-    ):
+    folders = pictures.by_identity(root)
+    progress = Progress("reading", len(folders), items=folders.values(), unit=" folders")
+    for paths in progress:
         images = []
         for path in paths:
             try:
                 image, _ = pictures.upright(pictures.contents(path))
                 images.append(np.asarray(image.resize((size, size))))
             except pictures.UNREADABLE as error:
-                pictures.skip(path, error)
+                progress.note(f"skipping {path}: {error}")
         if images:
             yield np.stack(images)
 
@@ -77,7 +77,7 @@ def _from_records(root: Path, size: int) -> list[np.ndarray]:
         ofrecord.LABEL: tf.io.FixedLenFeature((), tf.int64),
     }
     dataset = OFRecordDataset(root, features, batch_size=256).as_numpy_iterator()
-    if not (batches := list(tqdm(dataset, "reading", unit=" batches", disable=None))):
+    if not (batches := list(Progress("reading", items=dataset, unit=" batches"))):
         return []
     images, labels = (np.concatenate([batch[key] for batch in batches]) for key in features)
     order = np.argsort(labels, kind="stable")
