@@ -30,7 +30,7 @@ def test_the_margin_loss_is_the_papers(margins, shape):
     logits, (m1, m2, m3) = cosines.astype(np.float64), margins
     logits[range(4), labels] = np.cos(m1 * np.arccos(logits[range(4), labels]) + m2) - m3
     expected = -scipy.special.log_softmax(30 * logits, 1)[range(4), labels] * (labels >= 0)
-    loss = fk.CombinedMarginLoss(30, *margins, reduction="none")
+    loss = fk.CombinedMarginLoss(30, *margins, beyond_pi="cosine", reduction="none")
     loss = keras.losses.deserialize(keras.losses.serialize(loss))
     assert_close(loss(labels.reshape(shape), cosines), expected)
 

@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PARTIAL = ".tf_flowext-partial"
+# Elsewhere a folder cannot be opened, so a draft is only renamed.
+_IS_POSIX = os.name == "posix"
 
 
 @contextlib.contextmanager
@@ -152,6 +154,8 @@ def make_folder(path: Path) -> None:
 
 def _sync(path: Path) -> None:
     """Waits until a file, or a folder's list of names, is on the disk."""
+    if not _IS_POSIX:
+        return
     with _opened(path) as descriptor:
         try:
             os.fsync(descriptor)
@@ -164,6 +168,9 @@ def _sync(path: Path) -> None:
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[bool | None]:
     """Whether we got the folder's lock, or None on a file system that has no locks."""
+    if not _IS_POSIX:
+        yield None
+        return
     import fcntl
 
     with _opened(path) as descriptor:

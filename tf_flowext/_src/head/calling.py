@@ -9,7 +9,7 @@ from tf_flowext._src import tf_seams
 from tf_flowext._src.head import engine, recording
 from tf_flowext._src.head.exchange import Exchange, ReplicaExchange
 from tf_flowext._src.head.replicas import OP
-from tf_flowext._src.head.scores.class_scores import ForwardPass, ScoreGradients
+from tf_flowext._src.head.scores.class_scores import Backward, ForwardPass, ScoreGradients
 from tf_flowext._src.head.state import State
 from tf_flowext._src.head.table import RIGHT_LOOP
 from tf_flowext._src.kernels import checks, philox
@@ -39,6 +39,7 @@ def call(
         variables.norm_statistics.read_value() if config.adaface_margin else None,
     )
     watchful = _WatchfulBackward(state, training)
+    backward: Backward
     with tf.device(variables.centers.device):
         if not trainable:
             centers, backward = tf.stop_gradient(_read(state)), _frozen_backward

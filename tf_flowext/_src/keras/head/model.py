@@ -1,9 +1,8 @@
 """A backbone and its Partial FC heads as one Keras model."""
 
-import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -11,54 +10,23 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.head import calling
-from tf_flowext._src.head.replicas import OP as HEAD
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras import base
-from tf_flowext._src.keras.head import files, inputs, step
+from tf_flowext._src.keras.head import inputs, step
 from tf_flowext._src.keras.head.layer import PartialFC
 from tf_flowext._src.keras.head.metrics import OP
 from tf_flowext._src.keras.head.objective import Data, Objective
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.outputs import ONLY, Outputs
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.keras.head.parts import Parts
+from tf_flowext._src.keras.head.saving import Saving
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.tf_seams import custom_gradients
 
-_LEGACY = (".h5", ".hdf5")
-
-
-@dataclasses.dataclass(eq=False)
-class _Parts:
-    """A model's own state. Keras would track it, and save it, if it were the model's attributes.
-
-    Attributes:
-        specs: Those of the inputs, once they are known.
-        goes_by_rows: Whether the heads update their centers, and not the compiled optimizer.
-        was_training: The latest call's `training`, which Keras 2 does not pass to `compute_loss`.
-    """
-
-    heads: dict[str, PartialFC]
-    outputs: Outputs
-    specs: Any = None
-    objective: Objective | None = None
-    goes_by_rows: bool = True
-    was_training: bool = False
-    is_exporting: bool = False
-
-    @property
-    def states(self) -> list[State]:
-        return list(dict.fromkeys(head._state for head in self.heads.values()))
-
-    @property
-    def compiled(self) -> Objective:
-        if self.objective is None:
-            raise ValueError(f"{OP}: call compile() first")
-        return self.objective
-
 
 @base.registered
-class PartialFCModel(keras.Model):
+class PartialFCModel(Saving):
     """`fit(x, labels)` trains a backbone and its head, and `predict(x)` gives the embeddings.
 
     Example:
@@ -77,6 +45,9 @@ class PartialFCModel(keras.Model):
         head: A `PartialFC`, or for named outputs a dict of them by name.
     """
 
+    train_function: Any
+    test_function: Any
+
     def __init__(
         self, backbone: Any, head: PartialFC | Mapping[str, PartialFC], **kwargs: Any
     ) -> None:
@@ -88,7 +59,7 @@ class PartialFCModel(keras.Model):
             raise TypeError(
                 f"{OP}: head must be a tf_flowext.keras.PartialFC, or a dict of them, got {head!r}"
             )
-        self._parts = _Parts(heads, Outputs(backbone, list(heads)), inputs.declared(backbone))
+        self._parts = Parts(heads, Outputs(backbone, list(heads)), inputs.declared(backbone))
         self.backbone, self.head = backbone, dict(heads) if isinstance(head, Mapping) else head
         self.supports_masking = True
         if base.IS_KERAS_3:
@@ -96,39 +67,24 @@ class PartialFCModel(keras.Model):
             self.autocast = False
         if backbone.built and getattr(backbone, "outputs", None):
             outputs = backbone.outputs
-            self._build_heads(outputs[0] if len(outputs) == 1 else outputs)
+            self._parts.build_heads(outputs[0] if len(outputs) == 1 else outputs)
             if base.IS_KERAS_3:
                 self.build(tf.nest.map_structure(lambda x: tuple(x.shape), self._parts.specs))
             self.built = True
 
+    @tf_seams.unconverted
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        training = kwargs.get("training")
+        self._parts.start_call(training is not None and training is not False)
+        return super().__call__(*args, **kwargs)
+
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         outputs = self.backbone(inputs, training=training)
-        self._after_call(inputs, outputs, bool(training))
+        self._parts.note_call(inputs, outputs)
         return outputs
 
     def compute_mask(self, *_: Any, **__: Any) -> None:
         """No mask of the model's own: the outputs keep those that the backbone gave them."""
-
-    @dispatch.without_autograph
-    def _after_call(self, x: Any, outputs: Any, training: bool) -> None:
-        parts = self._parts
-        parts.was_training = training
-        if parts.specs is None:
-            parts.specs = inputs.seen(x)
-        if parts.objective:
-            parts.objective.forget()
-        self._build_heads(outputs)
-
-    def _build_heads(self, outputs: Any) -> None:
-        for name, head in self._parts.heads.items():
-            embeddings = self._parts.outputs.pick("the backbone", outputs, name)
-            if tf.nest.is_nested(embeddings):
-                raise ValueError(
-                    f"{OP}: a head takes one tensor, got {embeddings!r}. For several outputs, pass "
-                    "head={name: PartialFC(...)}"
-                )
-            if not head.built:
-                head.build(tuple(embeddings.shape))
 
     def compile(
         self,
@@ -153,25 +109,16 @@ class PartialFCModel(keras.Model):
             "weighted_metrics": weighted_metrics,
         }
         # XLA would replace the CUDA kernels with the composite.
-        if kwargs.get("jit_compile", "auto") == "auto" and any(
-            map(_has_cuda_kernels, parts.states)
-        ):
+        has_kernels = any(map(_has_cuda_kernels, parts.states))
+        if has_kernels and kwargs.get("jit_compile", "auto") == "auto":
             kwargs["jit_compile"] = False
         with self.distribute_strategy.scope():
             optimizer = None if optimizer is None else keras.optimizers.get(optimizer)
             objective = Objective(parts.heads, parts.outputs, config)
-            settings = None if optimizer is None else Settings(optimizer)
-            for state in parts.states if settings else ():
-                settings.admit(state)
+            if optimizer is not None:
+                parts.follow(Settings(optimizer))
             super().compile(optimizer=optimizer, **kwargs)
-        parts.objective, parts.goes_by_rows = (
-            objective,
-            settings is None or settings.rule is not None,
-        )
-        for state in parts.states if settings else ():
-            state.expect(settings.inner)
-            if parts.goes_by_rows:
-                state.drop_mirror()
+        parts.objective = objective
 
     @base.without_autograph
     def compute_loss(
@@ -205,9 +152,10 @@ class PartialFCModel(keras.Model):
         states, batches = self._parts.states, []
 
         def loss() -> tf.Tensor:
-            batches.append(
-                Data(y, self(self._after_label_check(x, y), training=True), sample_weight)
-            )
+            # An override may take other targets than labels.
+            is_stock = type(self).compute_loss is PartialFCModel.compute_loss
+            gated = self._parts.after_label_check(x, y) if is_stock and self._layer_state() else x
+            batches.append(Data(y, self(gated, training=True), sample_weight))
             return self._loss_of(x, batches[0], training=True)
 
         with step.undone_after_bad_label(states, self._layer_state):
@@ -238,21 +186,7 @@ class PartialFCModel(keras.Model):
 
     def _layer_state(self) -> list[Any]:
         """The variables that a forward pass may change, such as a batch norm's means."""
-        return self._without_centers(super().non_trainable_variables) if self.built else []
-
-    def _after_label_check(self, x: Any, y: Any) -> Any:
-        """`x`, once the labels are known to be good, so that a bad one changes no layer's state."""
-        is_stock = type(self).compute_loss is PartialFCModel.compute_loss
-        if y is None or not (is_stock and self._layer_state()) or tf_seams.compiling_with_xla():
-            return x
-        checked = []
-        for name, head in self._parts.heads.items():
-            labels = checks.whole_labels(HEAD, "labels", self._parts.outputs.pick("y", y, name))
-            checked.append(checks.labels_in_range(HEAD, tf.reshape(labels, [-1]), head.num_classes))
-        with tf.control_dependencies(checked):
-            return tf.nest.map_structure(
-                lambda t: tf.identity(t) if isinstance(t, tf.Tensor) else t, x
-            )
+        return self._parts.without_centers(super().non_trainable_variables) if self.built else []
 
     def make_train_function(self, force: bool = False) -> Any:
         if force or self.train_function is None:
@@ -288,125 +222,31 @@ class PartialFCModel(keras.Model):
 
     @property
     def variables(self) -> list[Any]:
-        return self._without_centers(super().variables)
+        return self._parts.without_centers(super().variables)
 
     @property
     def trainable_weights(self) -> list[Any]:
-        parts, found = self._parts, {}
-        for weight in super().trainable_weights:
-            head = self._head_of(weight)
-            if head is None:
-                found[id(weight)] = weight
-            elif head.trainable and not parts.is_exporting:
-                found[id(head)] = (
-                    head.centers if parts.goes_by_rows else head._state.whole_variable()
-                )
-        return list(found.values())
+        return self._parts.trainable(super().trainable_weights)
 
     @property
     def trainable_variables(self) -> list[Any]:
-        if not self._parts.goes_by_rows:
-            return self.trainable_weights
-        for state in self._parts.states:
+        for state in self._parts.states if self._parts.goes_by_rows else ():
             state.omissions += 1
-        return self._without_centers(self.trainable_weights)
+        return self._parts.of_optimizer(self.trainable_weights)
 
     @property
     def non_trainable_weights(self) -> list[Any]:
         frozen = {
             id(x): x for head in self._parts.heads.values() for x in head.non_trainable_weights
         }
-        return [*self._without_centers(super().non_trainable_weights), *frozen.values()]
+        return [*self._parts.without_centers(super().non_trainable_weights), *frozen.values()]
 
     @property
     def non_trainable_variables(self) -> list[Any]:
-        return self._without_centers(super().non_trainable_variables)
+        return self._parts.without_centers(super().non_trainable_variables)
 
-    def _head_of(self, variable: Any) -> PartialFC | None:
-        return next((h for h in self._parts.heads.values() if h._state.owns(variable)), None)
-
-    def _without_centers(self, variables: Sequence[Any]) -> list[Any]:
-        return [variable for variable in variables if self._head_of(variable) is None]
-
-    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
-        """Saves as Keras does, to a `.keras` file. Its older formats would lose the head's state."""
-        path = str(filepath)
-        if path.endswith(_LEGACY) or not (base.IS_KERAS_3 or path.endswith(".keras")):
-            raise ValueError(
-                f"{OP}: only a .keras file holds all of the head, got {path!r}. For serving, use "
-                "export()"
-            )
-        files.write(super().save, ".keras", filepath, overwrite, *args, **kwargs)
-
-    def save_weights(
-        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
-    ) -> None:
-        """Saves as Keras does, but not in the older HDF5 format, which would lose the head's state."""
-        if (path := str(filepath)).endswith(_LEGACY) and not path.endswith(".weights.h5"):
-            raise ValueError(f"{OP}: an HDF5 file's name must end in .weights.h5, got {path!r}")
-        files.write(super().save_weights, ".weights.h5", filepath, overwrite, *args, **kwargs)
-
-    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        """Exports as Keras does, without the centers. The inputs keep their structure and names."""
-        parts = self._parts
-        is_backbone = (
-            type(self).call is PartialFCModel.call and inputs.declared(self.backbone) is not None
-        )
-        if base.IS_KERAS_3 and is_backbone:
-            # Keras 3 also traces any other model on float32 inputs, whatever it takes.
-            return self.backbone.export(filepath, *args, **kwargs)
-        parts.is_exporting = True
-        try:
-            if parts.specs is None:
-                return super().export(filepath, *args, **kwargs)
-            inputs.trace(self, parts.specs)
-            if not base.IS_KERAS_3:
-                return inputs.export_keras_2(self, parts.specs, filepath, *args, **kwargs)
-            given = {} if args[2:] else {"input_signature": [parts.specs]}
-            return super().export(filepath, *args, **(given | kwargs))
-        finally:
-            parts.is_exporting = False
-
-    def get_config(self) -> dict[str, Any]:
-        head = self.head if self._parts.outputs.is_single else self._parts.heads
-        parts = {"backbone": self.backbone, "head": head}
-        serialized = {name: keras.saving.serialize_keras_object(x) for name, x in parts.items()}
-        return keras.layers.Layer.get_config(self) | serialized
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "PartialFCModel":
-        parts = {
-            name: keras.saving.deserialize_keras_object(config[name], custom_objects)
-            for name in ("backbone", "head")
-        }
-        return cls(**(config | parts))
-
-    def get_build_config(self) -> dict[str, Any] | None:
-        specs = self._parts.specs
-        return super().get_build_config() if specs is None else {"inputs": inputs.to_config(specs)}
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        if "inputs" in config and self._parts.specs is None:
-            self._parts.specs = inputs.from_config(config["inputs"])
-            inputs.trace(self, self._parts.specs)
-        elif not self.built:
-            super().build_from_config(config)
-
-    def get_compile_config(self) -> dict[str, Any] | None:
-        config, objective = super().get_compile_config(), self._parts.objective
-        if not (config and objective):
-            return config
-        return config | {
-            k: keras.saving.serialize_keras_object(v) for k, v in objective.config.items()
-        }
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.built and self.optimizer is not None:
-            weights = self.trainable_weights
-            self.optimizer.build(
-                self._without_centers(weights) if self._parts.goes_by_rows else weights
-            )
+    def _is_the_backbone(self) -> bool:
+        return type(self).call is PartialFCModel.call
 
 
 def _has_cuda_kernels(head: State) -> bool:

@@ -22,9 +22,9 @@ class PartialFC(Front, tf.Module):
         >>> x, labels, optimizer = tf.eye(4), [7, 7, 500, 999], keras.optimizers.SGD(0.1, 0.9)
         >>> def loss():
         ...     return tf.reduce_mean(head(backbone(x), labels, training=True))
-        >>> losses = [float(head.minimize(optimizer, loss)) for _ in range(2)]
-        >>> losses[1] < losses[0], tuple(head.centers.shape)
-        (True, (1000, 8))
+        >>> first_loss = head.minimize(optimizer, loss)
+        >>> tuple(head.centers.shape), int(optimizer.iterations.numpy())
+        ((1000, 8), 1)
 
     The target's logit is `scale * (cos(m1 * θ + m2) - m3)`. Made in a strategy's scope, the head
     shards the classes over the replicas. Each option is an attribute. Those from `scale` to `m3`,

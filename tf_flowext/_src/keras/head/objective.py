@@ -165,6 +165,8 @@ class Objective:
 
     def _score(self, name: str, data: Data, training: bool) -> _Scored:
         head, (y, y_pred, sample_weight) = self._heads[name], self._of(name, data)
+        if not head.built:
+            head.build(tuple(y_pred.shape))
         embeddings, labels = calling.checked(head._state, y_pred, y)
         if labels.shape.rank > 1:
             labels = tf.where(base.mask_of(y_pred), labels, tf.constant(-1, labels.dtype))

@@ -1,0 +1,120 @@
+"""How a `PartialFCModel` is saved, loaded and exported."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from tf_flowext._src.base import drafts
+from tf_flowext._src.keras import base
+from tf_flowext._src.keras.head import inputs
+from tf_flowext._src.keras.head.metrics import OP
+from tf_flowext._src.keras.head.parts import Parts
+
+_LEGACY = (".h5", ".hdf5")
+
+
+class Saving(keras.Model):
+    """The base of `PartialFCModel` that writes and reads it. A failed save leaves the older file."""
+
+    _parts: Parts
+
+    def _is_the_backbone(self) -> bool:
+        """Whether calling the model does nothing but call its backbone."""
+        raise NotImplementedError
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        """Saves as Keras does, to a `.keras` file. Its older formats would lose the head's state."""
+        path = str(filepath)
+        if path.endswith(_LEGACY) or not (base.IS_KERAS_3 or path.endswith(".keras")):
+            raise ValueError(
+                f"{OP}: only a .keras file holds all of the head, got {path!r}. For serving, use "
+                "export()"
+            )
+        _write(super().save, ".keras", filepath, overwrite, *args, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Saves as Keras does, but not in the older HDF5 format, which would lose the head's state."""
+        if (path := str(filepath)).endswith(_LEGACY) and not path.endswith(".weights.h5"):
+            raise ValueError(f"{OP}: an HDF5 file's name must end in .weights.h5, got {path!r}")
+        _write(super().save_weights, ".weights.h5", filepath, overwrite, *args, **kwargs)
+
+    def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        """Exports as Keras does, without the centers. The inputs keep their structure and names."""
+        parts = self._parts
+        if (
+            base.IS_KERAS_3
+            and self._is_the_backbone()
+            and inputs.declared(self.backbone) is not None
+        ):
+            # Keras 3 also traces any other model on float32 inputs, whatever it takes.
+            return self.backbone.export(filepath, *args, **kwargs)
+        parts.is_exporting = True
+        try:
+            if parts.specs is None:
+                return super().export(filepath, *args, **kwargs)
+            inputs.trace(self, parts.specs)
+            if not base.IS_KERAS_3:
+                return inputs.export_keras_2(self, parts.specs, filepath, *args, **kwargs)
+            given = {} if args[2:] else {"input_signature": [parts.specs]}
+            return super().export(filepath, *args, **(given | kwargs))
+        finally:
+            parts.is_exporting = False
+
+    def get_config(self) -> dict[str, Any]:
+        head = self.head if self._parts.outputs.is_single else self._parts.heads
+        parts = {"backbone": self.backbone, "head": head}
+        serialized = {name: keras.saving.serialize_keras_object(x) for name, x in parts.items()}
+        return keras.layers.Layer.get_config(self) | serialized
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
+        parts = {
+            name: keras.saving.deserialize_keras_object(config[name], custom_objects)
+            for name in ("backbone", "head")
+        }
+        return cls(**(config | parts))
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        specs = self._parts.specs
+        return super().get_build_config() if specs is None else {"inputs": inputs.to_config(specs)}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if "inputs" in config and self._parts.specs is None:
+            self._parts.specs = inputs.from_config(config["inputs"])
+            inputs.trace(self, self._parts.specs)
+        elif not self.built:
+            super().build_from_config(config)
+
+    def get_compile_config(self) -> dict[str, Any] | None:
+        config, objective = super().get_compile_config(), self._parts.objective
+        if not (config and objective):
+            return config
+        return config | {
+            k: keras.saving.serialize_keras_object(v) for k, v in objective.config.items()
+        }
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self._parts.of_optimizer(self.trainable_weights))
+
+
+def _write(
+    save: Callable[..., Any], ending: str, filepath: Any, overwrite: bool, *args: Any, **kwargs: Any
+) -> None:
+    """Has Keras's `save` write a draft, if `filepath` is one local file with this `ending`.
+
+    To a URL, Keras copies the file once it is whole.
+    """
+    if not str(filepath).endswith(ending) or "://" in str(filepath):
+        save(filepath, overwrite, *args, **kwargs)
+        return
+    path = Path(filepath)
+    question = f"{path} already exists. Overwrite? [y/n] "
+    if overwrite or not path.exists() or input(question).strip().lower() == "y":
+        with drafts.replacing(path) as draft:
+            save(str(draft), True, *args, **kwargs)
