@@ -36,7 +36,7 @@ _TANGENTS = Name(
 _xla_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("xla_graph", default=None)
 
 
-def compiling_with_xla(*, if_unknown: bool = True) -> bool:
+def compiling_with_xla(if_unknown: bool = True) -> bool:
     """Whether the graph being traced is known to be headed for XLA.
 
     Args:
