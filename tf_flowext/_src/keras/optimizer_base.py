@@ -24,6 +24,7 @@ class Treatment:
     multiplier: float
     decays_with_rate: bool
     decay: Regularizer
+    l2: float
 
     def decay_of(
         self, weight_decay: float | None, rate: tf.Tensor, eta: tf.Tensor
@@ -61,6 +62,7 @@ class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
 
     Args:
         weight_decay: As in Keras: each step subtracts this times the rate times the weights.
+        l2: Adds `l2 * w` to each gradient after any clipping, as PyTorch's `weight_decay` does.
         lr_multipliers: A multiplier for each pattern.
         weight_decays: For each pattern `l2` or `(l1, l2)`, in place of `weight_decay`. Each step
             subtracts `eta * (l1 * sign(w) + l2 * w) / sqrt(total_iterations_wd)`, whatever the
@@ -83,6 +85,7 @@ class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
         learning_rate: Any,
         *,
         weight_decay: float | None = None,
+        l2: float = 0,
         lr_multipliers: Mapping[str, float] | None = None,
         weight_decays: Mapping[str, float | Sequence[float]] | None = None,
         use_cosine_annealing: bool = False,
@@ -116,6 +119,7 @@ class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
             )
         settings = {
             **own_settings,
+            "l2": arguments.number(op, "l2", l2, "[0, inf)"),
             "lr_multipliers": _by_pattern(op, "lr_multipliers", lr_multipliers, _multiplier),
             "weight_decays": _by_pattern(op, "weight_decays", weight_decays, _l1_and_l2),
             "use_cosine_annealing": bool(use_cosine_annealing),
@@ -186,7 +190,9 @@ class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
         step_size = rule.rate(rate, tf.cast(self.iterations, tf.int64))
         decay = plan.decay_of(self.weight_decay, rate, eta)
         rows_gradient = storage.Gradient(gradient, rows)
-        stepping.apply_rule(rule, variable, plan.state, rows_gradient, step_size, decay=decay)
+        stepping.apply_rule(
+            rule, variable, plan.state, rows_gradient, step_size, l2=plan.l2 or None, decay=decay
+        )
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config() | self._settings()
@@ -215,6 +221,7 @@ class RuleOptimizer(tf_seams.DecaysAndSumsItself, keras.optimizers.Optimizer):
             1.0 if multiplier is None else multiplier,
             decays and own is None,
             Regularizer(own[0] / norm, own[1] / norm) if decays and own else Regularizer(),
+            self.l2 * decays,
         )
 
 

@@ -18,7 +18,7 @@ def apply_rule(
     gradient: storage.Gradient,
     step_size: tf.Tensor,
     *,
-    l2: tf.Tensor | None = None,
+    l2: tf.Tensor | float | None = None,
     decay: OfWeights | None = None,
     only_if: tf.Tensor | None = None,
 ) -> None:

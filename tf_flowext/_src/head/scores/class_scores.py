@@ -102,11 +102,6 @@ class ForwardPass:
 Backward = Callable[[ForwardPass, ScoreGradients], tuple[tf.Tensor, Any]]
 
 
-def of_tensor(embeddings: tf.Tensor, centers: tf.Tensor, labels: tf.Tensor) -> Scores:
-    """Scores of normalised, scaled `embeddings` against all of the raw `centers`."""
-    return of_rows(embeddings, centers, None, labels, ForwardPass.gradients)
-
-
 def of_rows(
     embeddings: tf.Tensor,
     centers: tf.Tensor,

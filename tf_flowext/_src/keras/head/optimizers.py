@@ -103,7 +103,7 @@ class Settings:
         decays = tf_seams.keras_decays(self.inner, head.current().centers)
         if isinstance(self.inner, RuleOptimizer):
             return self.inner._treatment(head.path, decays)
-        return Treatment(1.0, decays, Regularizer())
+        return Treatment(1.0, decays, Regularizer(), 0.0)
 
     def decay(self, head: State) -> float:
         """The weight decay, which Keras multiplies by the learning rate."""

@@ -22,6 +22,7 @@ class RowUpdate:
             head.current()
         )
         self._step = settings.inner.iterations if steps_optimizer else self._slots.updates
+        self._l2 = head.hyperparameters().l2 + settings.treatment(head).l2
         self._rate = settings.rate(self._step, head)
         self._step_size = self._rule.rate(self._rate, self._slots.updates.read_value())
 
@@ -43,7 +44,7 @@ class RowUpdate:
         step = RowStep(
             gradient_scale=1 / settings.backward_scale(tf.float64),
             l1=0,
-            l2=head.hyperparameters().l2,
+            l2=self._l2,
             rate=self._step_size,
             # The kernel multiplies the decay by the step size, but Keras by the learning rate.
             decay=settings.decay(head) * tf.math.divide_no_nan(self._rate, self._step_size),
@@ -66,7 +67,7 @@ class RowUpdate:
                 self._slots.variables,
                 gradient,
                 self._step_size,
-                l2=head.hyperparameters().l2,
+                l2=self._l2,
                 decay=decay,
                 only_if=only_if,
             )

@@ -1,0 +1,1 @@
+"""The embedding networks of face recognition, in Keras."""

@@ -1,0 +1,1 @@
+"""The published protocols for scoring an embedding network, and its export."""
