@@ -82,7 +82,7 @@ def test_a_gradient_that_is_watched_after_the_loss_is_made():
     seen = {}
     program = Program(using("logits", lambda x: flow.watch_diff(x, keeper(seen, "logits"))))
     (losses,) = assert_declined(program, "multiply is also watched")(X[0], LABELS[0]).get()
-    expected = reference.head(X[0], CENTERS, LABELS[0], SCALE)[0]
+    expected = reference.head(X[0], CENTERS, LABELS[0], SCALE, beyond_pi="cosine")[0]
     assert_close(losses.numpy(), expected)
     assert_close(seen["logits"][np.arange(len(expected)), LABELS[0]], np.exp(-expected) - 1)
 
@@ -112,7 +112,9 @@ def test_an_array_of_labels_that_is_written_again():
 
     job = assert_declined(Program(head), "neither a blob nor a tensor")
     (losses,) = job(X[0], LABELS[0]).get()
-    assert_close(losses.numpy(), reference.head(X[0], CENTERS, LABELS[0], SCALE)[0])
+    assert_close(
+        losses.numpy(), reference.head(X[0], CENTERS, LABELS[0], SCALE, beyond_pi="cosine")[0]
+    )
 
 
 def stock_ops(*inputs):
@@ -167,7 +169,9 @@ def test_a_setting_of_the_job(settings, reason):
 def test_eager_execution():
     flow.enable_eager_execution()
     (losses,) = assert_declined(Program(), "eager execution")(X[0], LABELS[0]).get()
-    assert_close(losses.numpy(), reference.head(X[0], CENTERS, LABELS[0], SCALE)[0])
+    assert_close(
+        losses.numpy(), reference.head(X[0], CENTERS, LABELS[0], SCALE, beyond_pi="cosine")[0]
+    )
 
 
 def test_a_plain_classifier_is_not_mentioned():

@@ -50,7 +50,7 @@ def test_sampled_steps_follow_the_formulas(row_wise):
     shift, drift = np.zeros((2, programs.FEATURES))
     for x, labels, (losses, classes) in zip(X, LABELS, results, strict=True):
         mapped = [list(classes).index(label) for label in labels]
-        expected, dx, dw = reference.head(x + shift, w[classes], mapped, SCALE)
+        expected, dx, dw = reference.head(x + shift, w[classes], mapped, SCALE, beyond_pi="cosine")
         assert_close(losses, expected)
         g, rows = np.zeros_like(w), classes if row_wise else slice(None)
         g[classes], state = dw / BATCH, [velocity[rows]]

@@ -29,6 +29,8 @@ RESTARTS = {"use_cosine_annealing": True, "total_iterations": 4, "eta_min": 0.1}
 OPTIMIZERS = {
     "momentum": lambda: SGD(falling(), 0.9, weight_decay=0.05),
     "nesterov": lambda: SGD(0.1, 0.9, nesterov=True, global_clipnorm=0.5),
+    "nesterov in the kernel": lambda: SGD(falling(), 0.9, nesterov=True, weight_decay=0.05),
+    "l2": lambda: fk.SGDW(0.1, 0.9, l2=0.05),
     "adamw": lambda: keras.optimizers.AdamW(falling(), weight_decay=0.1),
     "scaled": lambda: LossScale(Adam(0.05, clipnorm=0.3)),
     "spared": sparing_the_centers,

@@ -125,7 +125,9 @@ def test_backward_without_kept_logits(backend):
     """The path of a head too large to keep them, or whose forward pass was the composite."""
     x, w, labels, weights = problem(0, 19, 21, 300)
     inputs = (x, w, np.zeros(0, np.int64), labels)
-    others, _, logits = dispatch.native_op("margin_softmax", *inputs, sampled=0)
+    others, _, _, logits = dispatch.native_op(
+        "margin_softmax", *inputs, np.zeros(0, "f"), sampled=0
+    )
     kept, again = (
         dispatch.native_op(
             "margin_softmax_grad",

@@ -57,7 +57,9 @@ def test_each_shards_products_run_on_its_own_device(implementation, head):
     job = make_job(head)
     with executed.partitions() as graphs:
         losses = job(X, LABELS)
-    expected, _, d_centers = reference.head(X, CENTERS, LABELS, scale=8)
+    expected, _, d_centers = reference.head(
+        X, CENTERS, LABELS, scale=8, beyond_pi="held" if head is fused else "cosine"
+    )
     assert_close(losses, expected)
     assert_close(stored("fc-weight"), CENTERS - 0.5 * d_centers / BATCH)
 

@@ -117,8 +117,11 @@ def forward(
     own, classes = batches[0], config.num_classes
 
     def prepared(batch: Batch) -> Batch:
+        labels = exchange.joined(batch.labels)
+        # The kernels check the labels that they see, but a shard hides those outside its span.
         # Every replica checks every label, so that none is left waiting for one that has raised.
-        labels = checks.labels_in_range(op, exchange.joined(batch.labels), classes)
+        if shards[0].span is not None:
+            labels = checks.labels_in_range(op, labels, classes)
         # An ignored example may hold NaN, which a zero weight would not remove.
         x = tf.where(
             batch.labels[:, None] < 0, tf.zeros([], own.embeddings.dtype), batch.embeddings

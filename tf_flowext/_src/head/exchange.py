@@ -68,8 +68,7 @@ class ReplicaExchange(Exchange):
     def merged(self, parts: Sequence[Scores]) -> Scores:
         ((others, target, ranks),) = parts
         pairs = self._gathered(tf.stack([others, target])[None], slice(self._id, self._id + 1))
-        each = tf.unstack(pairs[:, :, self._examples], self._replicas.count)
-        scores = class_scores.merge([Scores(*tf.unstack(pair, 2)) for pair in each])
+        scores = class_scores.merge_stacked(*tf.unstack(pairs[:, :, self._examples], 2, axis=1))
         if ranks is None:
             return scores
         return scores._replace(ranks=self._replicas.total(ranks)[self._examples])

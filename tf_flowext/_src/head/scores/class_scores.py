@@ -23,6 +23,7 @@ from tf_flowext._src.head.scores.params import (
     ScoreGradients,
     Scores,
     merge,
+    merge_stacked,
 )
 from tf_flowext._src.native import dispatch, library
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
@@ -36,6 +37,7 @@ __all__ = [
     "ScoreGradients",
     "Scores",
     "merge",
+    "merge_stacked",
     "of_rows",
 ]
 
@@ -126,7 +128,8 @@ def of_rows(
         )
     route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
     batch, dtype = embeddings.shape[:1], embeddings.dtype
-    ceiling = _setting("ceiling", ceiling, dtype, tf.TensorShape([]))
+    is_per_example = tf.is_tensor(ceiling) and ceiling.shape.rank
+    ceiling = _setting("ceiling", ceiling, dtype, batch if is_per_example else tf.TensorShape([]))
     thresholds = _setting("thresholds", thresholds, dtype, batch)
     params = Params(embeddings, centers, rows, labels, thresholds, ceiling, _epsilon(epsilon))
     if route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):

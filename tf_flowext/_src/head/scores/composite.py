@@ -86,7 +86,7 @@ class _Chunks:
         chunk = _Chunk(units, inverse_norms, is_short, logits, logits, *masks)
         if params.ceiling is None:
             return chunk
-        is_filtered = ~is_label & (logits > params.ceiling)
+        is_filtered = ~is_label & (logits > params.ceiling[..., None])
         logits = tf.where(is_filtered, tf.zeros_like(logits), logits)
         return chunk._replace(logits=logits, is_filtered=is_filtered)
 

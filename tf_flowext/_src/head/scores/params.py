@@ -23,7 +23,8 @@ class Params(NamedTuple):
         rows: The distinct rows of `centers` in use, or None for all. The composite takes only None.
         labels: For each example, an int64 index among the rows in use, or -1.
         thresholds: The logit that each example is ranked at, or None for no ranks.
-        ceiling: A scalar. Another class's logit that is above it becomes 0. Only for the composite.
+        ceiling: A scalar, or a value for each example. Another class's logit that is above it
+            becomes 0. Only for the composite.
         epsilon: A float32 value. A center is divided by `sqrt(max(its square, epsilon))`. With
             None, a center that has no direction is left as it is.
     """

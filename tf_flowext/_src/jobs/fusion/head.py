@@ -97,9 +97,7 @@ class Head:
         return [each[None] for each in scores[:2]]
 
     def _losses(self, others: tf.Tensor, targets: tf.Tensor) -> tf.Tensor:
-        scores = class_scores.merge(
-            [*map(class_scores.Scores, tf.unstack(others), tf.unstack(targets))]
-        )
+        scores = class_scores.merge_stacked(others, targets)
         call = self.chain.margin or {"m1": 1, "m2": 0, "m3": 0}
         margins = Margins(*(tf.constant(float(call[m]), others.dtype) for m in Margins._fields))
         return engine.cross_entropy(scores, self.chain.scale, margins.exact)

@@ -73,7 +73,7 @@ def fuse(trace: Trace, returned: Sequence[Blob]) -> list[Fusion]:
                 raise found
             with notes.because(_CAUSE), scopes.Exactly(found.product.scope):
                 fusions.append(_fused(trace, returned, found))
-        except Declined as declined:
+        except (Declined, tf_seams.MissingNameError) as declined:
             fusions.append(Fusion(False, str(declined)))
     return fusions
 
