@@ -123,9 +123,8 @@ def forward(
         if shards[0].span is not None:
             labels = checks.labels_in_range(op, labels, classes)
         # An ignored example may hold NaN, which a zero weight would not remove.
-        x = tf.where(
-            batch.labels[:, None] < 0, tf.zeros([], own.embeddings.dtype), batch.embeddings
-        )
+        # This `where` copies whole rows, where the newer one broadcasts, slowly.
+        x = tf.compat.v1.where(batch.labels < 0, tf.zeros_like(batch.embeddings), batch.embeddings)
         scaled = normalize.unit_embeddings(x) * batch.hyper.scale[..., None]
         return Batch(exchange.gathered(scaled), labels, batch.hyper)
 
