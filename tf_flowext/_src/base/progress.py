@@ -58,5 +58,11 @@ class Progress(tqdm):
         print(text, file=sys.stderr)
 
 
+def note(text: str) -> None:
+    """Prints a line on standard error from any thread, over whatever bar is showing there."""
+    if sys.stderr:
+        sys.stderr.write("\r\x1b[K" * sys.stderr.isatty() + text + "\n")
+
+
 # tqdm's default also makes a multiprocessing lock, after which the host cannot set a start method.
 Progress.set_lock(TqdmDefaultWriteLock.th_lock)

@@ -31,3 +31,7 @@ class Source(abc.ABC):
     @abc.abstractmethod
     def describe(self, index: int) -> str:
         """Where an image is, for a message: its path, or its file and record."""
+
+    def fault(self, index: int) -> str:
+        """Why `read` gave an empty string for an image, if the source can tell."""
+        return ""

@@ -1,0 +1,94 @@
+"""Reads and decodes a source's images as `tf.data`, and keeps count of the unreadable ones."""
+
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_flowext._src.base import arguments, progress
+from tf_flowext._src.datasets import images
+from tf_flowext._src.datasets.source import Source
+from tf_flowext._src.native import dispatch
+
+_GROUP = 64
+
+
+class Stream:
+    """The images of `source`, by their indices there.
+
+    Attributes:
+        labels: The source's labels, as a tensor.
+    """
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.labels, source.labels = shared(source.labels)
+        self._landmarks = None
+        if source.landmarks is not None:
+            self._landmarks, source.landmarks = shared(source.landmarks)
+        self._skipped: dict[int, tuple[str, str]] = {}
+        self._lock = threading.Lock()
+
+    def skipped(self) -> dict[int, tuple[str, str]]:
+        """The place and the reason of each image found unreadable so far, by its index."""
+        with self._lock:
+            return dict(sorted(self._skipped.items()))
+
+    def squares(self, batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
+        """`(images, indices)` of the readable images in each batch of indices."""
+        size = arguments.integer("dataset", "size", size, 1)
+        return self.readable(images.decoded(self.files(batches), size, self._landmarks))
+
+    def shapes(self, indices: np.ndarray) -> list[tuple[int, int]]:
+        """The (height, width) of the readable images among `indices`, upright but not aligned."""
+        spec = tf.TensorSpec([2], tf.int32)
+        files = self.files(in_groups(indices))
+        found = self.readable(images.converted(files, lambda x, _: tf.shape(x)[:2], spec))
+        return [(h, w) for batch, _ in found.as_numpy_iterator() for h, w in batch.tolist()]
+
+    def files(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """`(indices, bytes)` for each batch of indices."""
+        read = dispatch.without_autograph(lambda indices: (indices, self.source.read(indices)))
+        return batches.map(read, tf.data.AUTOTUNE, deterministic=True)
+
+    def readable(self, batches: tf.data.Dataset) -> tf.data.Dataset:
+        """`(images, indices)` for each `Decoded`, whose unreadable images are named and counted."""
+
+        @dispatch.without_autograph
+        def reported(batch: images.Decoded) -> tuple[tf.Tensor, tf.Tensor]:
+            report = functools.partial(
+                tf.numpy_function, self._report, [batch.indices, batch.reasons], tf.int64
+            )
+            kept = tf.cond(tf.reduce_all(batch.reasons == b""), lambda: batch.indices, report)
+            return batch.images, tf.ensure_shape(kept, [None])
+
+        return batches.map(reported)
+
+    def _report(self, indices: np.ndarray, reasons: np.ndarray) -> np.ndarray:
+        for index, reason in images.reasons_by_index(indices, reasons).items():
+            if index not in self._skipped:
+                place, reason = self.source.describe(index), self.source.fault(index) or reason
+                with self._lock:
+                    self._skipped[index] = place, reason
+                progress.note(f"skipping {place}: {reason}")
+        return indices[reasons == b""]
+
+
+def in_groups(indices: np.ndarray) -> tf.data.Dataset:
+    """Batches of `indices`, of a size that suits the decoder."""
+    return tf.data.Dataset.from_tensor_slices(indices.astype(np.int64)).batch(_GROUP)
+
+
+def spread(total: int, count: Any) -> np.ndarray:
+    """Up to `count` numbers below `total`, evenly spaced."""
+    count = min(arguments.integer("image_shapes", "count", count, 1), total)
+    return np.arange(count) * total // count
+
+
+def shared(array: np.ndarray) -> tuple[tf.Tensor, np.ndarray]:
+    """`array` as a tensor, and a read-only view of that tensor to keep in place of `array`."""
+    with tf.device("/device:CPU:0"):
+        tensor = tf.constant(array)
+    return tensor, np.asarray(memoryview(tensor))

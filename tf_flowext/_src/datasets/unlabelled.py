@@ -1,0 +1,82 @@
+"""Images with no labels, for embedding."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_flowext._src.datasets import alignment, folders, order, stream
+from tf_flowext._src.datasets.files import Files
+
+_OP = "load_images"
+_Path = str | os.PathLike[str]
+
+
+def load_images(paths: _Path | Iterable[_Path], landmarks: Any = None) -> "Images":
+    """Opens images that have no labels. It decodes none.
+
+    ```python
+    photos = load_images("photos/")
+    for images, indices in photos.dataset(128):
+        embeddings = backbone(images)
+    ```
+
+    Args:
+        paths: A folder, which is searched at any depth, or one file, or a list of files.
+        landmarks: For each image, the x and y of the eyes, the nose and the corners of the mouth,
+            of shape `(images, 5, 2)`. The images are then aligned by them.
+    """
+    if isinstance(paths, str | os.PathLike):
+        path = _text(paths)
+        if not os.path.exists(path):
+            raise FileNotFoundError(f"{_OP}: there is no file or folder {path}")
+        found = folders.images_in(path) if os.path.isdir(path) else [path]
+    elif isinstance(paths, Iterable):
+        found = [_text(path) for path in paths]
+    else:
+        raise TypeError(f"{_OP}: paths must be a path or a list of paths, got {paths!r}")
+    if not found:
+        raise ValueError(f"{_OP}: there is no image in {paths}")
+    points = None if landmarks is None else alignment.checked(_OP, landmarks, len(found))
+    return Images(found, points)
+
+
+class Images:
+    """Image files, as `load_images` gives them.
+
+    Attributes:
+        paths: The path of each, with any that will turn out to be unreadable.
+    """
+
+    def __init__(self, paths: list[str], landmarks: np.ndarray | None = None) -> None:
+        self.paths = paths
+        self._stream = stream.Stream(Files(paths, np.zeros(len(paths), np.int32), [""], landmarks))
+
+    def __repr__(self) -> str:
+        return f"<Images: {len(self.paths):,} files>"
+
+    @property
+    def skipped(self) -> dict[str, str]:
+        """The images found unreadable so far: the reason for each, by its path."""
+        return dict(self._stream.skipped().values())
+
+    def dataset(self, batch_size: int, size: int = 112) -> tf.data.Dataset:
+        """uint8 RGB images, of shape `(batch, size, size, 3)`, and their int64 indices in `paths`.
+
+        They come in order. An unreadable image leaves its own batch shorter, and moves no other.
+        """
+        batches = order.batches(len(self.paths), batch_size)
+        known = tf.data.experimental.assert_cardinality(batches.cardinality())
+        return self._stream.squares(batches, size).apply(known).prefetch(2)
+
+    def image_shapes(self, count: int) -> list[tuple[int, int]]:
+        """The (height, width) of up to `count` images from all over the set, before any scaling."""
+        return self._stream.shapes(stream.spread(len(self.paths), count))
+
+
+def _text(path: Any) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{_OP}: paths must be a path or a list of paths, got {path!r}")
+    return os.path.expanduser(os.fsdecode(path))
