@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import head_chain, head_steps, job_steps, kernel_steps
+from benchmarks import data_steps, head_chain, head_steps, job_steps, kernel_steps
 from benchmarks.turns import Contestant
 
 OURS = "tf_flowext"
@@ -117,6 +117,13 @@ def _network(title: str, work: job_steps.Workload, share: float, is_cold: bool =
     return Workload(title, ours, peers, [], [Goal(keras, share)], is_cold=is_cold)
 
 
+def _recordio() -> Workload:
+    floor = Contestant("Decoding from memory", data_steps.from_memory, "tensorflow")
+    peers = [_pytorch(data_steps.data_loader, " `DataLoader`")]
+    goals = [Goal([floor], 1 / 0.8), Goal(peers, 1 / 1.5)]
+    return Workload("Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, [floor], goals)
+
+
 _ALL, _SAMPLED = head_steps.Workload(100_000, 1), head_steps.Workload(1_000_000, 0.1)
 _varied = partial(dataclasses.replace, _ALL)
 
@@ -138,6 +145,7 @@ WORKLOADS = {
     "causal": _causal_softmax(),
     "tril": _one_pass("`fused_scale_tril`", kernel_steps.scale_tril, kernel_steps.ATTENTION),
     "margin": _one_pass("`combined_margin_loss`", kernel_steps.margin, kernel_steps.COSINES),
+    "recordio": _recordio(),
     "tiny": _network("Tiny train job", job_steps.TINY, 0.45),
     "convnet": _network("Convnet step", job_steps.CONVNET, 0.85),
     "resnet": _network("ResNet-50, build and first step", job_steps.RESNET50, 1, is_cold=True),

@@ -81,8 +81,8 @@ def test_sixteen_bit_images_are_scaled(tmp_path):
 @pytest.mark.parametrize(
     "flag, complaint",
     [
-        ("--data={}/missing", "cannot read the folder .*missing"),
-        ("--data={}", "4 or more identities.*found 0"),
+        ("--data={}/missing", "there is no file or folder .*missing"),
+        ("--data={}", "has no folder with an image"),
         ("--output={}/missing/x.png", "cannot write the figure"),
     ],
 )
@@ -90,6 +90,13 @@ def test_bad_paths_are_named(tmp_path, monkeypatch, flag, complaint):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(SystemExit, match=complaint):
         main(["demo", flag.format(tmp_path)])
+
+
+def test_too_few_identities_are_counted(tmp_path):
+    (tmp_path / "one").mkdir()
+    (tmp_path / "one" / "broken.png").write_text("not an image")
+    with pytest.raises(SystemExit, match=r"4 or more identities.*found 0"):
+        main(["demo", f"--data={tmp_path}", f"--output={tmp_path / 'x.png'}"])
 
 
 @pytest.mark.parametrize("flag", ["--sample-rate=0", "--sample-rate=nan", "--steps=0", "--size=7"])

@@ -29,6 +29,7 @@ def people(tmp_path):
         "Ann Lée/more/b.tiff": files.encoded(FACE, "TIFF"),
         "Ann Lée/notes.txt": b"stray",
         "Ann Lée/._a.png": b"resource fork",
+        "bad.csv": b"Bad/only.jpg,0",
         "Bad/only.jpg": b"not an image",
         "Cy/a.jpg": files.encoded(FACE, "JPEG")[:-40],
         "Cy/turned.png": files.encoded(np.rot90(FACE[::-1]).copy(), exif=turned),
@@ -81,8 +82,9 @@ def test_the_demo_reads_the_same_images_from_packed_records(people, tmp_path):
     "words, complaint",
     [
         (["people", "people"], "people exists and is not an empty folder"),
-        (["missing", "out"], "cannot read the folder missing"),
-        (["people/Bad", "out"], "has no folder with a readable image"),
+        (["missing", "out"], "there is no file or folder missing"),
+        (["people/Bad", "out"], "has no folder with an image"),
+        (["people/bad.csv", "out"], "bad.csv has no readable image"),
         (["people", "out", "--parts=4"], "at most the number of images, 3; got 4"),
     ],
 )

@@ -50,18 +50,12 @@ class Progress(tqdm):
         """Adds `count` units to those done."""
         self.update(count)
 
-    def note(self, text: str) -> None:
-        """Prints a line without breaking the bar, which comes back at its next update."""
+    @staticmethod
+    def note(text: str) -> None:
+        """Prints a line over whatever bar is showing, which comes back at its next update."""
         # `tqdm.write` would also draw a bar that is still quiet, and then never end its line.
-        if sys.stderr.isatty():
-            self.clear()
-        print(text, file=sys.stderr)
-
-
-def note(text: str) -> None:
-    """Prints a line on standard error from any thread, over whatever bar is showing there."""
-    if sys.stderr:
-        sys.stderr.write("\r\x1b[K" * sys.stderr.isatty() + text + "\n")
+        if sys.stderr:
+            sys.stderr.write("\r\x1b[K" * sys.stderr.isatty() + text + "\n")
 
 
 # tqdm's default also makes a multiprocessing lock, after which the host cannot set a start method.

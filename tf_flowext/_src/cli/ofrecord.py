@@ -4,9 +4,8 @@ import argparse
 import collections
 import contextlib
 import functools
-import io
+import itertools
 import json
-import random
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import drafts
-from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.cli import parsing
-from tf_flowext._src.cli.errors import CommandError, require_modules
+from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
+from tf_flowext._src.datasets import identities, packed, packing
+from tf_flowext._src.datasets.stream import Stream
 from tf_flowext._src.native import dispatch
 
-# The features that OneFlow's InsightFace recipe reads.
-IMAGE, LABEL = "encoded", "label"
+_ALIGNED_SIZE = 112
 _SHOWN = 6
 
 
@@ -34,7 +33,7 @@ def add_to(commands: Any) -> None:
     action = functools.partial(parsing.command, parsing.group(commands, "ofrecord", summary))
 
     add = action("pack", "write a folder of images for each identity as shuffled records", pack)
-    add("source", type=Path, help="the folder that holds the identities' folders")
+    add("source", type=Path, help="the identities' folders, a list of path and label, or records")
     add("output", type=Path, help="a new or empty folder")
     add("--parts", type=at_least(1), default=1, help="files to write (default: %(default)s)")
     add("--size", type=at_least(1), help="scale each image to a square of this side")
@@ -59,54 +58,28 @@ def reporting() -> Iterator[None]:
 @reporting()
 def pack(options: argparse.Namespace) -> None:
     """Writes the parts and their manifest, which appear together or not at all."""
-    require_modules("pack", "PIL")
-    from tf_flowext._src.cli import pictures
-
     drafts.require_vacant("pack", options.output)
-
-    def encoded(path: Path, progress: Progress) -> bytes | None:
-        try:
-            data = pictures.contents(path)
-            image, is_plain = pictures.upright(data)
-        except pictures.UNREADABLE as error:
-            progress.note(f"skipping {path}: {error}")
-            return None
-        if options.size and image.size != (options.size, options.size):
-            image, is_plain = image.resize((options.size, options.size)), False
-        if is_plain:
-            return data
-        image.save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
-
+    stream = Stream(identities.open_source(options.source))
     # Labels must have no gaps, so an identity gets one only if it has a readable image.
-    identities: list[str] = []
-    examples, skipped = [], 0
-    folders = pictures.by_identity(options.source)
-    checking = Progress("checking", len(folders), items=folders.items(), unit=" folders")
-    for name, paths in checking:
-        first = next((i for i, path in enumerate(paths) if encoded(path, checking)), len(paths))
-        examples += [(path, len(identities)) for path in paths[first:]]
-        identities += [name] * (first < len(paths))
-        skipped += first
-    if not examples:
-        raise CommandError(f"{options.source} has no folder with a readable image in it")
-    random.Random(options.seed).shuffle(examples)
-
-    def readable() -> Iterator[dict[str, Any]]:
-        packing = Progress("packing", len(examples), items=examples, unit=" images")
-        for path, label in packing:
-            if data := encoded(path, packing):
-                yield {IMAGE: data, LABEL: np.int32(label)}
+    is_kept = packing.readable_classes(stream)
+    if not is_kept.any():
+        raise CommandError(f"{options.source} has no readable image")
+    names, labels = list(itertools.compress(stream.source.names, is_kept)), np.cumsum(is_kept) - 1
+    size = options.size or (None if stream.landmarks is None else _ALIGNED_SIZE)
+    records = (
+        {packed.IMAGE: data, packed.LABEL: np.int32(labels[label])}
+        for data, label in packing.shuffled_files(stream, size, options.seed)
+    )
 
     # Readers need no manifest, but they refuse a folder without its first part.
     with drafts.new_folder("pack", options.output, last="part-0") as work:
-        count = _deal(readable(), work, options.parts)
+        count = _deal(records, work, options.parts)
         facts = {"format": "ofrecord", "version": parts.MANIFEST_VERSION, "parts": options.parts}
-        facts |= {"records": count, "identities": identities}
+        facts |= {"records": count, "identities": names}
         (work / parts.MANIFEST).write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
-    skipped += len(examples) - count
+    skipped = len(stream.skipped())
     print(
-        f"{options.output}: {count:,} images of {len(identities):,} identities in "
+        f"{options.output}: {count:,} images of {len(names):,} identities in "
         f"{_counted(options.parts, 'part')}" + f"; {skipped:,} skipped" * bool(skipped)
     )
 

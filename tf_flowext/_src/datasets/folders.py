@@ -23,7 +23,7 @@ _TOOLS_FOLDERS = frozenset(
     ".TemporaryItems .cache .dvc .fseventsd .git .hg .idea .ipynb_checkpoints .svn .thumbnails "
     ".venv .vscode".split()
 )
-_TOOLS_FILES = ("Thumbs.db", "desktop.ini")
+_TOOLS_FILES = ("._", ".DS_Store", ".git", ".trashed-", "Thumbs.db", "desktop.ini")
 
 
 def has_image_suffix(name: str) -> bool:
@@ -62,7 +62,7 @@ def _below(folder: str, ancestors: set[str], others: list[str]) -> Iterator[str]
     for entry in entries:
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
             yield from _below(entry.path, ancestors | {real}, others)
-        elif entry.name.startswith(".") or entry.name in _TOOLS_FILES:
+        elif entry.name.startswith(_TOOLS_FILES):
             continue
         elif has_image_suffix(entry.name) or _starts_as_image(entry.path):
             yield entry.path

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.data import parts
-from tf_flowext._src.datasets import folders, label_lists, order, pair_drawing, stream
+from tf_flowext._src.datasets import folders, label_lists, order, packed, pair_drawing, recordio, stream
 from tf_flowext._src.datasets.files import Files
 from tf_flowext._src.datasets.pairs import Pairs
 from tf_flowext._src.datasets.source import Source
@@ -41,10 +41,14 @@ def open_source(path: str | os.PathLike[str]) -> Source:
     where = os.path.expanduser(os.fsdecode(path))
     if not os.path.exists(where):
         raise FileNotFoundError(f"{_OP}: there is no file or folder {where}")
-    return in_folders(where) if os.path.isdir(where) else label_lists.read(where)
+    if records := recordio.find(where):
+        return recordio.RecordIO(records)
+    if packed.is_packed(where):
+        return packed.Packed(where)
+    return _in_folders(where) if os.path.isdir(where) else label_lists.read(where)
 
 
-def in_folders(root: str) -> Files:
+def _in_folders(root: str) -> Files:
     """The images in `root`, which has a folder for each identity."""
     found = folders.by_identity(root)
     if not found:
@@ -205,7 +209,7 @@ class Identities:
 
     def image_shapes(self, count: int) -> list[tuple[int, int]]:
         """The (height, width) of up to `count` images from all over the set, before any scaling."""
-        return self._stream.shapes(self._in_source(stream.spread(self.num_examples, count)))
+        return self._stream.listed_shapes(self._in_source(stream.spread(self.num_examples, count)))
 
     def _in_source(self, positions: np.ndarray) -> np.ndarray:
         return positions if self._classes is None else self._members[positions]

@@ -19,6 +19,20 @@ _GROUP = 64
 _TRANSPOSED, _UPSIDE_DOWN, _MIRRORED = (5, 6, 7, 8), (3, 4, 7, 8), (2, 3, 6, 7)
 
 
+class Picture(NamedTuple):
+    """One image, decoded.
+
+    Attributes:
+        pixels: uint8 RGB at its full size, upright and opaque.
+        index: Its file's index.
+        plain_file: Its file if TensorFlow's decoders give `pixels` from it unaided, or else empty.
+    """
+
+    pixels: Any
+    index: Any
+    plain_file: Any
+
+
 class Decoded(NamedTuple):
     """A batch of files, decoded.
 
@@ -64,23 +78,25 @@ def decoded(
     With `landmarks`, of shape `(images, 5, 2)`, each image is aligned by the row at its index.
     Without them it is scaled.
     """
-
-    def square(image: tf.Tensor, index: tf.Tensor) -> tf.Tensor:
-        if landmarks is None:
-            return pixels.resize(image, (size, size), "auto")
-        return alignment.align(image, tf.gather(landmarks, index), size)
-
     spec = tf.TensorSpec((size, size, 3), tf.uint8)
-    return converted(batches, square, spec, size if landmarks is None else None)
+    ready_size = size if landmarks is None else None
+    return converted(batches, lambda picture: square(picture, size, landmarks), spec, ready_size)
+
+
+def square(picture: Picture, size: int, landmarks: tf.Tensor | None) -> tf.Tensor:
+    """`picture` aligned by its row of `landmarks`, or without them scaled, to a side of `size`."""
+    if landmarks is None:
+        return pixels.resize(picture.pixels, (size, size), "auto")
+    return alignment.align(picture.pixels, tf.gather(landmarks, picture.index), size)
 
 
 def converted(
     batches: tf.data.Dataset,
-    finish: Callable[[tf.Tensor, tf.Tensor], tf.Tensor],
+    finish: Callable[[Picture], tf.Tensor],
     spec: tf.TensorSpec,
     ready_size: int | None = None,
 ) -> tf.data.Dataset:
-    """A `Decoded` for each batch of `(indices, bytes)`, which has `finish(image, index)` as images.
+    """A `Decoded` for each batch of `(indices, bytes)`, whose images `finish` has made.
 
     Args:
         batches: Vectors of int64 and of strings.
@@ -104,8 +120,8 @@ def converted(
 
         def general(at: tf.Tensor) -> tf.Tensor:
             header = headers.Headers(*(tf.gather(x, at) for x in found))
-            image = _jpeg_or_png(tf.gather(encoded, at), header)
-            return tf.ensure_shape(finish(image, tf.gather(indices, at)), spec.shape)
+            picture = _jpeg_or_png(tf.gather(encoded, at), header, tf.gather(indices, at))
+            return tf.ensure_shape(finish(picture), spec.shape)
 
         results = attempted(fits & ~is_ready, general)
         if ready_size:
@@ -120,7 +136,7 @@ def converted(
         rgba, reason = tf.ensure_shape(rgba, [None, None, 4]), tf.ensure_shape(reason, [])
         result = tf.cond(
             reason == b"",
-            lambda: finish(_flattened(rgba), index),
+            lambda: finish(Picture(_flattened(rgba), index, tf.constant(b""))),
             lambda: tf.zeros(spec.shape, spec.dtype),
         )
         return tf.ensure_shape(result, spec.shape), reason
@@ -128,7 +144,6 @@ def converted(
     @dispatch.without_autograph
     def completed(files: Any, results: Any) -> Decoded:
         (indices, encoded), (done, images) = files, results
-        everything = tf.range(tf.size(encoded, tf.int64))
 
         def merged() -> tuple[tf.Tensor, tf.Tensor]:
             is_done = tf.scatter_nd(done[:, None], tf.ones_like(done), tf.shape(encoded, tf.int64))
@@ -144,10 +159,7 @@ def converted(
             readable = tf.boolean_mask(order, reasons == b"")
             return reasons, tf.gather(tf.concat([images, others], 0), readable)
 
-        is_complete = tf.reduce_all(
-            tf.concat([done, everything], 0)[: tf.size(encoded)] == everything
-        )
-        is_complete &= tf.size(done) == tf.size(encoded)
+        is_complete = (tf.size(done) == tf.size(encoded)) & tf.reduce_all(done[:-1] < done[1:])
         reasons, whole = tf.cond(is_complete, lambda: (tf.zeros_like(encoded), images), merged)
         return Decoded(indices, reasons, tf.ensure_shape(whole, [None, *spec.shape]))
 
@@ -175,7 +187,7 @@ def _jpeg(data: tf.Tensor) -> tf.Tensor:
     return tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE")
 
 
-def _jpeg_or_png(data: tf.Tensor, header: headers.Headers) -> tf.Tensor:
+def _jpeg_or_png(data: tf.Tensor, header: headers.Headers, index: tf.Tensor) -> Picture:
     def png() -> tf.Tensor:
         return tf.cond(
             header.has_alpha,
@@ -184,11 +196,13 @@ def _jpeg_or_png(data: tf.Tensor, header: headers.Headers) -> tf.Tensor:
         )
 
     image = tf.cond(header.is_jpeg, lambda: _jpeg(data), png)
-    return tf.cond(
+    orientation = tf.cond(
         header.exif > 0,
-        lambda: _upright(image, headers.orientation(data, header.exif)),
-        lambda: image,
+        lambda: headers.orientation(data, header.exif),
+        lambda: tf.constant(1, tf.int64),
     )
+    upright = tf.cond(orientation > 1, lambda: _upright(image, orientation), lambda: image)
+    return Picture(upright, index, tf.where((orientation > 1) | header.has_alpha, b"", data))
 
 
 def _upright(image: tf.Tensor, orientation: tf.Tensor) -> tf.Tensor:

@@ -2,6 +2,7 @@
 
 import array
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ from tf_flowext._src.datasets.files import Files
 
 # The headings of the labels, from the surest to the least sure.
 _LABEL_HEADINGS = (
+    r"label",
     r"(labels?|class|identity|person|subject|individual)(id|name|index)?",
     r"target|category|name",
     r"id",
@@ -42,12 +44,14 @@ def read(path: str) -> Files:
     """The images that a list names. Relative paths start at the list's folder."""
     folder = os.path.dirname(path)
     columns, rows = _layout(path, lists.rows(path))
-    paths, classes = [], {}
+    paths: list[str] = []
+    classes: dict[str, int] = {}
+    name_of = functools.cache(_name)
     labels, lines, points = array.array("i"), array.array("q"), array.array("f")
     for line, fields in Progress("reading the list", items=rows, unit=" rows"):
         try:
             fields = _fitted(fields, columns)
-            name = _name(fields[columns.label])
+            name = name_of(fields[columns.label])
             points.extend(_coordinate(fields[i]) for i in columns.landmarks)
         except ValueError as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
@@ -113,14 +117,14 @@ def _by_headings(headings: list[str], path: int) -> _Columns | None:
     # Other headings end in these letters too, such as `index`, so a coordinate needs its partner.
     partners = {re.sub(r"y(\d?)$", r"x\1", headings[i]): i for i in ys}
     points = [(i, partners[headings[i]]) for i in xs if headings[i] in partners]
-    if len(points) == 5:
-        landmarks = [i for point in points for i in point]
-    elif len(others) >= _COORDINATES and len(points) < 3:
-        landmarks = others if len(others) == _COORDINATES and not points else []
-    elif len(points) > 2:
+    if len(points) not in (0, 1, 2, 5):
         return None
-    else:
-        landmarks = []
+    # One or two points are a box. Ten numbered columns, such as `lm0` to `lm9`, are landmarks.
+    landmarks = [i for point in points for i in point] if len(points) == 5 else []
+    if not points and len(numbered := [i for i in others if headings[i][-1:].isdigit()]) >= _COORDINATES:
+        if len(numbered) > _COORDINATES:
+            return None
+        landmarks = numbered
     return _Columns(path, label, landmarks, max(path, label, *landmarks) + 1, len(headings))
 
 

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments, progress
+from tf_flowext._src.base import arguments
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.datasets import images
 from tf_flowext._src.datasets.source import Source
 from tf_flowext._src.native import dispatch
-
-_GROUP = 64
 
 
 class Stream:
@@ -20,14 +19,15 @@ class Stream:
 
     Attributes:
         labels: The source's labels, as a tensor.
+        landmarks: Its landmarks likewise, or None.
     """
 
     def __init__(self, source: Source) -> None:
         self.source = source
         self.labels, source.labels = shared(source.labels)
-        self._landmarks = None
+        self.landmarks = None
         if source.landmarks is not None:
-            self._landmarks, source.landmarks = shared(source.landmarks)
+            self.landmarks, source.landmarks = shared(source.landmarks)
         self._skipped: dict[int, tuple[str, str]] = {}
         self._lock = threading.Lock()
 
@@ -39,14 +39,17 @@ class Stream:
     def squares(self, batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
         """`(images, indices)` of the readable images in each batch of indices."""
         size = arguments.integer("dataset", "size", size, 1)
-        return self.readable(images.decoded(self.files(batches), size, self._landmarks))
+        return self.readable(images.decoded(self.files(batches), size, self.landmarks))
 
-    def shapes(self, indices: np.ndarray) -> list[tuple[int, int]]:
-        """The (height, width) of the readable images among `indices`, upright but not aligned."""
-        spec = tf.TensorSpec([2], tf.int32)
-        files = self.files(in_groups(indices))
-        found = self.readable(images.converted(files, lambda x, _: tf.shape(x)[:2], spec))
-        return [(h, w) for batch, _ in found.as_numpy_iterator() for h, w in batch.tolist()]
+    def shapes(self, indices: np.ndarray) -> tf.data.Dataset:
+        """Batches of `(shapes, indices)`: the height and width of the readable images, upright."""
+        files, spec = self.files(in_groups(indices)), tf.TensorSpec([2], tf.int32)
+        return self.readable(images.converted(files, lambda x: tf.shape(x.pixels)[:2], spec))
+
+    def listed_shapes(self, indices: np.ndarray) -> list[tuple[int, int]]:
+        """The (height, width) of each readable image among `indices`."""
+        batches = self.shapes(indices).as_numpy_iterator()
+        return [(height, width) for shapes, _ in batches for height, width in shapes.tolist()]
 
     def files(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         """`(indices, bytes)` for each batch of indices."""
@@ -72,13 +75,13 @@ class Stream:
                 place, reason = self.source.describe(index), self.source.fault(index) or reason
                 with self._lock:
                     self._skipped[index] = place, reason
-                progress.note(f"skipping {place}: {reason}")
+                Progress.note(f"skipping {place}: {reason}")
         return indices[reasons == b""]
 
 
-def in_groups(indices: np.ndarray) -> tf.data.Dataset:
-    """Batches of `indices`, of a size that suits the decoder."""
-    return tf.data.Dataset.from_tensor_slices(indices.astype(np.int64)).batch(_GROUP)
+def in_groups(indices: np.ndarray, size: int = 64) -> tf.data.Dataset:
+    """`indices` in batches of `size`."""
+    return tf.data.Dataset.from_tensor_slices(indices.astype(np.int64)).batch(size)
 
 
 def spread(total: int, count: Any) -> np.ndarray:

@@ -73,7 +73,7 @@ class Images:
 
     def image_shapes(self, count: int) -> list[tuple[int, int]]:
         """The (height, width) of up to `count` images from all over the set, before any scaling."""
-        return self._stream.shapes(stream.spread(len(self.paths), count))
+        return self._stream.listed_shapes(stream.spread(len(self.paths), count))
 
 
 def _text(path: Any) -> str:

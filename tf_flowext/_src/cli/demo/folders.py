@@ -1,17 +1,14 @@
-"""The user's own images, in one folder for each identity or in packed records."""
+"""The user's own images, in any form that `load_identities` reads."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.cli import ofrecord, pictures
+from tf_flowext._src.cli import ofrecord
 from tf_flowext._src.cli.demo.task import Task
 from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.data import parts
-from tf_flowext._src.data.dataset import ImageFeature, OFRecordDataset
+from tf_flowext._src.datasets.identities import load_identities
 
 _HELD_OUT_SHARE = 0.2
 
@@ -46,42 +43,16 @@ def task(root: Path, size: int, random: np.random.Generator) -> Task:
     )
 
 
+@ofrecord.reporting()
 def read(root: Path, size: int) -> list[np.ndarray]:
     """Each identity's images, as squares. They have three channels only if some have colour."""
-    is_packed = root.is_file() or parts.numbers_in(str(root))
-    identities = _from_records(root, size) if is_packed else list(_from_folders(root, size))
-    if any((images != images[..., :1]).any() for images in identities):
-        return identities
-    return [images[..., :1].copy() for images in identities]
-
-
-def _from_folders(root: Path, size: int) -> Iterator[np.ndarray]:
-    folders = pictures.by_identity(root)
-    progress = Progress("reading", len(folders), items=folders.values(), unit=" folders")
-    for paths in progress:
-        images = []
-        for path in paths:
-            try:
-                image, _ = pictures.upright(pictures.contents(path))
-                images.append(np.asarray(image.resize((size, size))))
-            except pictures.UNREADABLE as error:
-                progress.note(f"skipping {path}: {error}")
-        if images:
-            yield np.stack(images)
-
-
-@ofrecord.reporting()
-def _from_records(root: Path, size: int) -> list[np.ndarray]:
-    features = {
-        ofrecord.IMAGE: ImageFeature((size, size)),
-        ofrecord.LABEL: tf.io.FixedLenFeature((), tf.int64),
-    }
-    dataset = OFRecordDataset(root, features, batch_size=256).as_numpy_iterator()
-    if not (batches := list(Progress("reading", items=dataset, unit=" batches"))):
-        return []
-    images, labels = (np.concatenate([batch[key] for batch in batches]) for key in features)
+    dataset = load_identities(root).dataset(64, size, shuffle=False)
+    batches = Progress("reading", len(dataset), items=dataset.as_numpy_iterator(), unit=" batches")
+    images, labels = map(np.concatenate, zip(*batches, strict=True))
+    if (images == images[..., :1]).all():
+        images = images[..., :1]
     order = np.argsort(labels, kind="stable")
-    return np.split(images[order], np.flatnonzero(np.diff(labels[order])) + 1)
+    return np.split(images[order], np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []
 
 
 def _shifted(images: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -1,0 +1,92 @@
+"""One epoch of a RecordIO file of JPEGs as shuffled batches, in three ways.
+
+A step is a whole epoch with its start, since a pipeline that was left open would read ahead during
+the other contestant's turn.
+"""
+
+import io
+import os
+import struct
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+BATCH, SIDE, COUNT = 128, 112, 256 * 128
+_MAGIC = struct.pack("<I", 0xCED7230A)
+_HEADER = struct.Struct("<IfQQ")
+Step = Callable[[], Any]
+
+
+def shuffled() -> Step:
+    """`load_identities`."""
+    import tf_flowext as flow
+
+    file, _ = _written()
+    folder = tempfile.TemporaryDirectory()
+    os.symlink(f"/proc/self/fd/{file.fileno()}", f"{folder.name}/train.rec")
+    dataset = flow.datasets.load_identities(folder.name).dataset(BATCH, SIDE)
+    # The step holds the file and the folder, which go when nothing does.
+    return lambda: (sum(1 for _ in dataset), file, folder)
+
+
+def from_memory() -> Step:
+    """TensorFlow's decoder on the same files, with nothing to read, shuffle or check."""
+    import tensorflow as tf
+
+    def decode(data: Any) -> Any:
+        return tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE")
+
+    dataset = tf.data.Dataset.from_tensor_slices(_jpegs()).map(decode, tf.data.AUTOTUNE)
+    dataset = dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
+    return lambda: sum(1 for _ in dataset)
+
+
+def data_loader() -> Step:
+    """A worker for each core, which reads by offset and decodes with Pillow to uint8."""
+    import multiprocessing
+
+    import torch
+    from PIL import Image
+
+    file, starts = _written()
+
+    class Faces:
+        def __len__(self) -> int:
+            return COUNT
+
+        def __getitem__(self, index: int) -> Any:
+            record = os.pread(file.fileno(), starts[index + 1] - starts[index], starts[index])
+            image = Image.open(io.BytesIO(record[8 + _HEADER.size :]))
+            return torch.from_numpy(np.array(image)), int(_HEADER.unpack_from(record, 8)[1])
+
+    # A contestant's process is a daemon, which may otherwise have no workers.
+    multiprocessing.current_process().daemon = False
+    workers = len(os.sched_getaffinity(0))
+    loader = torch.utils.data.DataLoader(
+        Faces(), BATCH, True, num_workers=workers, persistent_workers=True, multiprocessing_context="fork"
+    )
+    return lambda: sum(1 for _ in loader)
+
+
+def _jpegs() -> list[bytes]:
+    """Enlarged noise, which compresses about as a face does, at the quality that `im2rec` uses."""
+    from PIL import Image
+
+    files = []
+    for noise in np.random.default_rng(0).integers(256, size=(BATCH, 12, 12, 3), dtype=np.uint8):
+        Image.fromarray(noise).resize((SIDE, SIDE)).save(file := io.BytesIO(), "JPEG", quality=95)
+        files.append(file.getvalue())
+    return files * (COUNT // BATCH)
+
+
+def _written() -> tuple[Any, list[int]]:
+    """An open `.rec` file with no name on disk, so that a killed process leaves none, and its offsets."""
+    file, starts = tempfile.TemporaryFile(), [0]  # noqa: SIM115
+    for index, jpeg in enumerate(_jpegs()):
+        content = _HEADER.pack(0, index // 32, index, 0) + jpeg
+        file.write(_MAGIC + struct.pack("<I", len(content)) + content + bytes(-len(content) % 4))
+        starts.append(file.tell())
+    file.flush()
+    return file, starts
