@@ -1,0 +1,95 @@
+"""The layers that the networks share, with arcface_torch's constants."""
+
+import math
+from typing import Any
+
+import keras
+
+# Keras's symbolic tensor, whose class depends on the version.
+Node = Any
+
+_MOMENTUM, _EPSILON = 0.9, 1e-5
+_FIRST_SLOPE = 0.25
+
+
+def layer_name(module: str) -> str:
+    """The name of the layer that stands for a PyTorch module, such as `layer1.0.conv1`."""
+    return module.replace(".", "_")
+
+
+def normal(deviation: float) -> Any:
+    """A normal initializer with mean 0, not truncated."""
+    return keras.initializers.RandomNormal(0.0, deviation)
+
+
+def he_normal(fan_out: int) -> Any:
+    """He's initializer. Keras's own counts a depthwise kernel's fan otherwise than PyTorch."""
+    return normal(math.sqrt(2 / fan_out))
+
+
+def scaled(images: Node) -> Node:
+    """Pixels from 0 to 255 as -1 to 1."""
+    return keras.layers.Rescaling(1 / 127.5, -1.0, name="scaling", dtype="float32")(images)
+
+
+def conv(x: Node, module: str, filters: int, size: int, stride: int, initializer: Any) -> Node:
+    """A convolution with no bias, padded by `size // 2` on every side."""
+    x, padding = _padded(x, module, size, stride)
+    return keras.layers.Conv2D(
+        filters,
+        size,
+        stride,
+        padding,
+        data_format="channels_last",
+        use_bias=False,
+        kernel_initializer=initializer,
+        name=layer_name(module),
+    )(x)
+
+
+def depthwise(x: Node, module: str, stride: int, initializer: Any, multiplier: int = 1) -> Node:
+    """A 3x3 depthwise convolution with no bias, padded by 1 on every side."""
+    x, padding = _padded(x, module, 3, stride)
+    return keras.layers.DepthwiseConv2D(
+        3,
+        stride,
+        padding,
+        multiplier,
+        data_format="channels_last",
+        use_bias=False,
+        depthwise_initializer=initializer,
+        name=layer_name(module),
+    )(x)
+
+
+def norm(x: Node, module: str, **options: Any) -> Node:
+    """Batch norm over the last axis."""
+    return keras.layers.BatchNormalization(
+        momentum=_MOMENTUM, epsilon=_EPSILON, name=layer_name(module), **options
+    )(x)
+
+
+def prelu(x: Node, module: str) -> Node:
+    """PReLU with one slope for each channel."""
+    slopes = keras.initializers.Constant(_FIRST_SLOPE)
+    return keras.layers.PReLU(slopes, shared_axes=[1, 2], name=layer_name(module))(x)
+
+
+def add(x: Node, y: Node, module: str) -> Node:
+    """The sum of two branches."""
+    return keras.layers.Add(name=layer_name(f"{module}.add"))([x, y])
+
+
+def dense(x: Node, module: str, units: int, **options: Any) -> Node:
+    """A dense layer on a flattened feature map, in float32 under any policy."""
+    x = keras.layers.Flatten("channels_last", name="flatten")(x)
+    return keras.layers.Dense(units, name=layer_name(module), dtype="float32", **options)(x)
+
+
+def _padded(x: Node, module: str, size: int, stride: int) -> tuple[Node, str]:
+    """The input and the `padding` of a convolution."""
+    # With stride 2, "same" pads an even side only at its end, which shifts every window.
+    if size == 1 or stride == 1 or (x.shape[1] % 2 and x.shape[2] % 2):
+        return x, "same"
+    pad = keras.layers.ZeroPadding2D(size // 2, "channels_last", name=layer_name(f"{module}.pad"))
+    return pad(x), "valid"
