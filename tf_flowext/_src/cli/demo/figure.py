@@ -9,6 +9,7 @@ from matplotlib.figure import Figure, SubFigure
 
 from tf_flowext._src.base import drafts
 from tf_flowext._src.cli.demo.task import Task
+from tf_flowext._src.evaluation import neighbours
 
 _SHOWN_PROBES, _SHOWN_MATCHES = 6, 4
 
@@ -29,12 +30,9 @@ class Matches(NamedTuple):
         random: np.random.Generator,
     ) -> "Matches":
         """From unit vectors."""
-        pieces = np.array_split(probes, -(-len(probes) // 256))
-        nearest = [np.argsort(-piece @ gallery.T)[:, :_SHOWN_MATCHES].copy() for piece in pieces]
+        nearest, _ = neighbours.nearest(probes, gallery, min(_SHOWN_MATCHES, len(gallery)))
         others = (answers + random.integers(1, len(gallery), len(answers))) % len(gallery)
-        return cls(
-            np.concatenate(nearest), *((probes * gallery[i]).sum(1) for i in (answers, others))
-        )
+        return cls(nearest, *((probes * gallery[i]).sum(1) for i in (answers, others)))
 
 
 def save(path: Path, title: str, losses: Sequence[float], task: Task, matches: Matches) -> None:

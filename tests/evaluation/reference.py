@@ -1,0 +1,24 @@
+"""The protocols as slow, literal loops."""
+
+import numpy as np
+from sklearn.metrics import roc_curve
+from sklearn.metrics.pairwise import cosine_similarity
+
+
+def tar_at_nearest_far(scores, same, rates):
+    points = [*zip(*roc_curve(same, scores)[:2], strict=True)]
+    return [min(points, key=lambda x: (abs(x[0] - rate), -x[1]))[1] for rate in rates]
+
+
+def retrieval(embeddings, labels):
+    firsts, averages = [], []
+    for query, cosines in enumerate(cosine_similarity(embeddings)):
+        right = [labels[i] == labels[query] for i in np.argsort(-cosines) if i != query]
+        if r := sum(right):
+            firsts.append(right[0])
+            averages.append(sum(np.mean(right[: i + 1]) for i in range(r) if right[i]) / r)
+    return {
+        "precision_at_1": np.mean(firsts),
+        "map_at_r": np.mean(averages),
+        "queries": len(firsts),
+    }
