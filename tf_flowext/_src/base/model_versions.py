@@ -9,3 +9,8 @@ def under(root: Path) -> dict[int, Path]:
     """The folder of each version."""
     names = sorted(name for name in os.listdir(root) if re.fullmatch("[0-9]+", name))
     return {int(name): root / name for name in names if (root / name).is_dir()}
+
+
+def following(root: Path) -> int:
+    """The number of the next version. `root` need not exist."""
+    return 1 + max(under(root) if root.is_dir() else (), default=0)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.base.version import __version__
-from tf_flowext._src.cli import build_cuda, checkpoint, info, ofrecord, parsing, run, trt, worker
+from tf_flowext._src.cli import build_cuda, checkpoint, embed, evaluate, export, info, ofrecord, parsing, run, trt, worker
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 
@@ -70,6 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--machine", type=at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
     add("--port", type=at_least(1), help="the port to listen on (default: TF_CONFIG)")
 
+    evaluate.add_to(commands)
+    embed.add_to(commands)
+    export.add_to(commands)
     build_cuda.add_to(commands)
     checkpoint.add_to(commands)
     ofrecord.add_to(commands)

@@ -18,7 +18,7 @@ from tf_flowext._src.jobs.run.job import Job
 from tf_flowext._src.storage.store import Variable
 
 _OP = "onnx.export"
-_DEFAULT_OPSET = 17
+DEFAULT_OPSET = 17
 
 
 def export(
@@ -51,7 +51,7 @@ def export(
             declares none.
     """
     path = _target(onnx_filename)
-    opset = _DEFAULT_OPSET if opset is None else arguments.integer(_OP, "opset", opset)
+    opset = DEFAULT_OPSET if opset is None else arguments.integer(_OP, "opset", opset)
     if missing := [name for name in ("tf2onnx", "onnx") if importlib.util.find_spec(name) is None]:
         raise ModuleNotFoundError(
             f"{_OP} needs {' and '.join(missing)}; run pip install 'tf2onnx>=1.17'"

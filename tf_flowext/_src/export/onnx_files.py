@@ -1,7 +1,7 @@
 """Converts a graph with tf2onnx, checks the model, and writes it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,14 +53,27 @@ class Settings:
         return cls(opset, opsets, bool(is_lenient), bool(is_external))
 
 
+def fits_one_file(weights: Mapping[str, np.ndarray]) -> bool:
+    """Whether a model with these weights can do without external data."""
+    return sum(value.nbytes for value in weights.values()) <= _MESSAGE_LIMIT
+
+
 def write(
-    path: Path, name: str, graph: Graph, weights: Mapping[str, np.ndarray], settings: Settings
+    path: Path,
+    name: str,
+    graph: Graph,
+    weights: Mapping[str, np.ndarray],
+    settings: Settings,
+    edit: Callable[[Any], None] | None = None,
 ) -> None:
-    """Writes `graph`, with a value in `weights` for each of its variables."""
+    """Writes `graph`, with a value in `weights` for each of its variables.
+
+    `edit` changes the converted `ModelProto` in place, before it is checked.
+    """
     for both in graph.inputs.keys() & graph.outputs.keys():
         raise ValueError(f"{_OP}: {name} has both an input and a result called {both!r}")
-    total = sum(value.nbytes for value in weights.values())
-    if total > _MESSAGE_LIMIT and not settings.is_external:
+    if not (settings.is_external or fits_one_file(weights)):
+        total = sum(value.nbytes for value in weights.values())
         raise ValueError(
             f"{_OP}: {name} has {total:,} bytes of weights, and one ONNX file holds 2 GB; "
             "pass external_data=True"
@@ -76,6 +89,8 @@ def write(
     model.graph.name, model.graph.doc_string = name, ""
     model.producer_name, model.producer_version = "tf_flowext", __version__
     _declare_shapes(model, graph)
+    if edit:
+        edit(model)
     if complaint := _fault(model, settings.opset):
         if not settings.is_lenient:
             raise ValueError(f"{_OP}: {name} {complaint}")

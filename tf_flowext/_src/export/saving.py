@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ def save(
     """Writes `<root>/<version>`."""
     path = root / str(version)
     _require_new(op, path)
-    model, weights = tf.Module(), _Weights()
+    weights = _Weights()
     functions: dict[str, Any] = {}
     graphs = {}
     with contextlib.ExitStack() as stack:
@@ -81,10 +81,40 @@ def save(
             f"{op}: TensorFlow keeps the name {manifest.DEFAULT_KEY!r} for the default signature; "
             "call AsDefault() on that one, or rename it"
         )
+    contents = manifest.Manifest(name, version, default, graphs, [*weights.copies])
+    _write(op, path, contents, weights, functions)
+
+
+def save_graph(
+    op: str, root: Path, name: str, version: int, graph: Graph, check: Callable[[Path], None] | None = None
+) -> None:
+    """Writes `<root>/<version>` with one graph, unless `check` raises for the finished draft."""
+    weights, key = _Weights(), manifest.DEFAULT_KEY
+    function = _function(graph, {each: each for each in graph.inputs}, weights)
+    inputs, outputs = (
+        [_described(each, spec, spec) for each, spec in specs.items()]
+        for specs in (graph.inputs, graph.outputs)
+    )
+    graphs = {name: manifest.Graph(key, {key: manifest.Signature(key, inputs, outputs, None)})}
+    contents = manifest.Manifest(name, version, name, graphs, [*weights.copies])
+    _write(op, root / str(version), contents, weights, {key: function}, check)
+
+
+def _write(
+    op: str,
+    path: Path,
+    contents: manifest.Manifest,
+    weights: "_Weights",
+    functions: Mapping[str, Any],
+    check: Callable[[Path], None] | None = None,
+) -> None:
+    model = tf.Module()
     model.weights = [*weights.copies.values()]
     with drafts.new_folder(op, path, last=tf.saved_model.SAVED_MODEL_FILENAME_PB) as work:
         tf.saved_model.save(model, os.fspath(work), functions)
-        manifest.Manifest(name, version, default, graphs, [*weights.copies]).write(work)
+        contents.write(work)
+        if check:
+            check(work)
         _require_new(op, path)
 
 

@@ -1,0 +1,151 @@
+"""`tf-flowext evaluate`: tells each set's kind, and scores it by that kind's protocol."""
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tf_flowext._src.cli import models
+from tf_flowext._src.datasets.identities import load_identities
+from tf_flowext._src.datasets.pair_files import load_pairs
+from tf_flowext._src.evaluation import curves, embedding, ijb, ijb_files, neighbours, thresholds
+from tf_flowext._src.evaluation.models import Model
+from tf_flowext._src.keras.verification import verification_metrics
+
+_FOLDS = 10
+_RATES = (1e-3, 1e-2, 1e-1)
+# As many as LFW has.
+_DRAWN_PAIRS = 6000
+
+
+def report(options: argparse.Namespace) -> dict[str, Any]:
+    """Scores every set, and keeps the first threshold beside the model. The result is the JSON."""
+    kinds = [_kind(path, options) for path in options.data]
+    model, mirror = models.open_for_images(options)
+    scorer = _Scorer(model, mirror, options.batch_size, options.images)
+    protocols = {"pairs": scorer.pairs, "identities": scorer.identities, "ijb": scorer.ijb}
+    results = [
+        {"path": str(path), "protocol": kind, **protocols[kind](path)}
+        for path, kind in zip(options.data, kinds, strict=True)
+    ]
+    first = next((result for result in results if "threshold" in result), None)
+    kept = first and _keep(model, first["threshold"], mirror, first["name"])
+    return {"model": str(model.path), "mirror": mirror, "results": results, "threshold": kept}
+
+
+def _kind(path: Path, options: argparse.Namespace) -> str:
+    if not path.exists():
+        raise FileNotFoundError(f"there is no data at {path}")
+    if ijb_files.find(path):
+        return "ijb"
+    if path.is_dir() or path.suffix.lower() == ".rec":
+        return "identities"
+    if path.suffix.lower() == ".bin":
+        return "pairs"
+    # The contents cannot tell: CPLFW's pairs are lines of a path and a number too.
+    says_pairs = options.images or re.search("(?<![a-z])pair", path.name.lower())
+    return options.lists or ("pairs" if says_pairs else "identities")
+
+
+def _keep(model: Model, cosine: float, mirror: bool, data: str) -> dict[str, Any] | None:
+    """A model in a read-only folder is still scored."""
+    try:
+        path = thresholds.write(model, cosine, mirror, data)
+    except OSError as error:
+        print(
+            f"tf-flowext: cannot write {thresholds.path_for(model)} ({error.strerror}); give embed "
+            f"--threshold={cosine:.4f}",
+            file=sys.stderr,
+        )
+        return None
+    return {"cosine": cosine, "data": data, "path": str(path)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scorer:
+    """The figures of one model on a set of each kind."""
+
+    model: Model
+    mirror: bool
+    batch_size: int
+    images: Path | None
+
+    def pairs(self, path: Path) -> dict[str, Any]:
+        images = None if path.suffix.lower() == ".bin" else self.images
+        pairs = load_pairs(path, images, self.model.shape[0])
+        count, same = len(pairs.same), np.count_nonzero(pairs.same)
+        if count < _FOLDS or same in (0, count):
+            raise ValueError(
+                f"{path} must have {_FOLDS} pairs or more, of both kinds; it has {same:,} of one "
+                f"identity and {count - same:,} of two"
+            )
+        scores = embedding.pair_scores(self.model, pairs, self.mirror, self.batch_size)
+        self._require_finite(scores, path)
+        return {"name": pairs.name, **_verification(scores, pairs.same)}
+
+    def identities(self, path: Path) -> dict[str, Any]:
+        data = load_identities(path)
+        if not data.is_aligned_here:
+            models.check_crops(self.model, data)
+        batches = data.dataset(self.batch_size, self.model.shape[0], shuffle=False)
+        rows, labels = embedding.collect(
+            "evaluation.embed", self.model, batches, data.num_examples, self.mirror
+        )
+        counts = np.unique(labels, return_counts=True)[1]
+        if len(counts) < 2 or counts.max() < 2:
+            raise ValueError(
+                f"{path} must have two identities, and two images of one; it has {len(rows):,} "
+                f"readable images of {len(counts):,}"
+            )
+        self._require_finite(rows, path)
+        first, second, same = _drawn_pairs(labels)
+        cosines = np.einsum("ij,ij->i", embedding.unit(rows)[first], rows[second])
+        return {
+            "name": Path(os.path.abspath(path)).name,
+            "identities": len(counts),
+            "images": len(rows),
+            "skipped": data.num_examples - len(rows),
+            **neighbours.retrieval_metrics(rows, labels),
+            **_verification(cosines, same),
+        }
+
+    def ijb(self, path: Path) -> dict[str, Any]:
+        protocol = ijb_files.load_ijb(path, self.images)
+        size = self.model.shape[0]
+        scores, skipped = ijb.ijb_scores(self.model, protocol, self.mirror, self.batch_size, size)
+        self._require_finite(scores, path)
+        rates = curves.tar_at_nearest_far(scores, protocol.same, ijb.RATES)
+        return {
+            "name": protocol.name,
+            "images": len(protocol.paths) - skipped,
+            "skipped": skipped,
+            "templates": int(protocol.templates.max()) + 1,
+            "pairs": len(scores),
+            "tar_at_far": {_rate(far): tar for far, tar in zip(ijb.RATES, rates, strict=True)},
+        }
+
+    def _require_finite(self, values: np.ndarray, path: Path) -> None:
+        if not np.isfinite(values).all():
+            raise ValueError(f"{self.model.path} gives embeddings that are not finite on {path}")
+
+
+def _verification(scores: np.ndarray, same: np.ndarray) -> dict[str, Any]:
+    accuracy = curves.fold_accuracy(scores, same, _FOLDS)
+    metrics = verification_metrics(scores, same, _RATES, _FOLDS)
+    return {
+        "pairs": len(same),
+        "accuracy": accuracy.mean,
+        "deviation": accuracy.deviation,
+        "threshold": accuracy.threshold,
+        "auc": metrics["auc"],
+        "tar_at_far": {_rate(far): metrics[f"tar_at_far_{far:g}"] for far in _RATES},
+    }
+
+
+def _rate(far: float) -> str:
+    return f"{far:.0e}".replace("e-0", "e-")

@@ -1,0 +1,76 @@
+"""What `evaluate`, `embed` and `export` share. Keras loads only once one of them runs."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.parsing import at_least
+
+if TYPE_CHECKING:
+    from tf_flowext._src.evaluation.models import Model
+
+_SAMPLED_SHAPES = 32
+_LONGEST_ERROR = 800
+
+
+def add_model(add: Callable[..., Any], *, runs_it: bool) -> None:
+    """Adds the arguments that name a model, and if the command `runs_it` on images, that say how."""
+    onnx = "an .onnx file, " * runs_it
+    add("model", metavar="MODEL", help=f"a run, a .keras file, {onnx}or arcface_torch's weights")
+    add("--backbone", metavar="NAME", help="the network of arcface_torch's weights: r18 to r200, or mbf")
+    add("--size", type=at_least(1), help="the side of an image, if the model does not fix it")
+    if runs_it:
+        add("--no-mirror", action="store_true", help="do not add the embedding of each image's mirror")
+        add("--batch-size", type=at_least(1), default=64, help="images at once (default: %(default)s)")
+
+
+@contextlib.contextmanager
+def reporting(command: str) -> Iterator[None]:
+    """Turns what the user can put right into one line, and keeps libraries off standard output."""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    except (OSError, ValueError, ModuleNotFoundError, tf.errors.OpError) as error:
+        text = error.message if isinstance(error, tf.errors.OpError) else str(error)
+        if isinstance(error, tf.errors.ResourceExhaustedError):
+            text = f"out of memory; try a smaller --batch-size. {text}"
+        # The command's name takes the place of the Python function's.
+        text = re.sub(r"^(evaluation|datasets)\.\w+: ", "", " ".join(text.split()))
+        raise CommandError(f"{command}: {text:.{_LONGEST_ERROR}}") from error
+
+
+def open_for_images(options: argparse.Namespace) -> tuple["Model", bool]:
+    """The model, checked to take what the loaders give, and whether to add mirrors."""
+    from tf_flowext._src.evaluation.models import load_model
+
+    model = load_model(options.model, options.backbone, options.size)
+    height, width, channels = model.shape
+    if height != width or channels != 3:
+        raise ValueError(
+            f"images are loaded as RGB squares, but {model.path} takes the shape {model.shape}"
+        )
+    return model, model.mirror and not options.no_mirror
+
+
+def check_crops(model: "Model", images: Any) -> None:
+    """Warns if `model` is a face network, and `images` do not look like aligned crops."""
+    from tf_flowext._src.applications import crops
+
+    crops.check_crops(model.network, images.image_shapes(_SAMPLED_SHAPES))
+
+
+def show(text: str) -> None:
+    """Prints a result, which may hold file names that the terminal's encoding lacks."""
+    encoding = sys.stdout.encoding or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would flush again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
