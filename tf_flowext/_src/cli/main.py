@@ -9,9 +9,22 @@ from pathlib import Path
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.base.version import __version__
-from tf_flowext._src.cli import build_cuda, checkpoint, embed, evaluate, export, info, ofrecord, parsing, run, trt, worker
+from tf_flowext._src.cli import (
+    build_cuda,
+    checkpoint,
+    embed,
+    evaluate,
+    export,
+    info,
+    ofrecord,
+    parsing,
+    run,
+    trt,
+    worker,
+)
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
+from tf_flowext._src.cli.train import flags as train
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -70,6 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--machine", type=at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
     add("--port", type=at_least(1), help="the port to listen on (default: TF_CONFIG)")
 
+    train.add_to(commands)
     evaluate.add_to(commands)
     embed.add_to(commands)
     export.add_to(commands)

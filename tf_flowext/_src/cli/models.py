@@ -24,11 +24,24 @@ def add_model(add: Callable[..., Any], *, runs_it: bool) -> None:
     """Adds the arguments that name a model, and if the command `runs_it` on images, that say how."""
     onnx = "an .onnx file, " * runs_it
     add("model", metavar="MODEL", help=f"a run, a .keras file, {onnx}or arcface_torch's weights")
-    add("--backbone", metavar="NAME", help="the network of arcface_torch's weights: r18 to r200, or mbf")
+    add(
+        "--backbone",
+        metavar="NAME",
+        help="the network of arcface_torch's weights: r18 to r200, or mbf",
+    )
     add("--size", type=at_least(1), help="the side of an image, if the model does not fix it")
     if runs_it:
-        add("--no-mirror", action="store_true", help="do not add the embedding of each image's mirror")
-        add("--batch-size", type=at_least(1), default=64, help="images at once (default: %(default)s)")
+        add(
+            "--no-mirror",
+            action="store_true",
+            help="do not add the embedding of each image's mirror",
+        )
+        add(
+            "--batch-size",
+            type=at_least(1),
+            default=64,
+            help="images at once (default: %(default)s)",
+        )
 
 
 @contextlib.contextmanager

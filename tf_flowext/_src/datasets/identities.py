@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.data import parts
-from tf_flowext._src.datasets import folders, label_lists, order, packed, pair_drawing, recordio, stream
+from tf_flowext._src.datasets import (
+    folders,
+    label_lists,
+    order,
+    packed,
+    pair_drawing,
+    recordio,
+    stream,
+)
 from tf_flowext._src.datasets.files import Files
 from tf_flowext._src.datasets.pairs import Pairs
 from tf_flowext._src.datasets.source import Source
@@ -121,6 +129,7 @@ class Identities:
         seed: int | None = None,
         *,
         epoch: int = 0,
+        epochs: int = 1,
         skip: int = 0,
         shard: tuple[int, int] | None = None,
         drop_remainder: bool = False,
@@ -135,6 +144,7 @@ class Identities:
             shuffle: Whether to permute the whole set.
             seed: With `epoch`, fixes the order. Without it, each pass has a new order.
             epoch: The epoch's number.
+            epochs: How many epochs to give, from that one on.
             skip: The number of batches to leave out at the start, which are not read.
             shard: `(index, count)` of this worker. The workers' nth batches together are the nth
                 batch of `count * batch_size` images that one worker would get.
@@ -152,7 +162,7 @@ class Identities:
             return images, labels if self._classes is None else tf.gather(self._relabelling, labels)
 
         batches = order.batches(
-            self.num_examples, batch_size, shuffle, seed, epoch, skip, shard, drop_remainder
+            self.num_examples, batch_size, shuffle, seed, epoch, skip, shard, drop_remainder, epochs
         )
         known = tf.data.experimental.assert_cardinality(batches.cardinality())
         if self._classes is not None:

@@ -22,10 +22,12 @@ def batches(
     skip: int = 0,
     shard: Any = None,
     drop_remainder: bool = False,
+    epochs: int = 1,
 ) -> tf.data.Dataset:
-    """One epoch's batches of the int64 numbers below `total`. See `Identities.dataset`."""
+    """Some epochs' batches of the int64 numbers below `total`. See `Identities.dataset`."""
     batch_size = arguments.integer(_OP, "batch_size", batch_size, 1)
     epoch, skip = arguments.integer(_OP, "epoch", epoch, 0), arguments.integer(_OP, "skip", skip, 0)
+    epochs = arguments.integer(_OP, "epochs", epochs, 1)
     worker, workers = _shard(shard)
     if shuffle and seed is None and (workers > 1 or skip):
         raise ValueError(f"{_OP}: shard and skip need a seed, so that every call has one order")
@@ -39,20 +41,24 @@ def batches(
         return tf.range(batch * stride + worker, tf.minimum((batch + 1) * stride, total), workers)
 
     @dispatch.without_autograph
-    def shuffled(key: tf.Tensor) -> tf.data.Dataset:
+    def of_epoch(index: tf.Tensor, key: tf.Tensor) -> tf.data.Dataset:
+        numbers = tf.data.Dataset.range(skip * tf.cast(index == 0, tf.int64), count)
+        if not shuffle:
+            return numbers.map(positions)
         side = math.isqrt(total - 1) + 1
         tables = tf.random.stateless_uniform([_ROUNDS, side], key, 0, side, tf.int64, alg="philox")
         permute = dispatch.without_autograph(lambda x: _permuted(positions(x), tables, total))
-        return tf.data.Dataset.range(skip, count).map(permute)
+        return numbers.map(permute)
 
-    if not shuffle:
-        return tf.data.Dataset.range(skip, count).map(positions)
     if seed is None:
-        keys = tf.data.Dataset.random(rerandomize_each_iteration=True).batch(2, True).take(1)
+        keys = tf.data.Dataset.random(rerandomize_each_iteration=True).batch(2, True).take(epochs)
     else:
-        entropy = np.random.SeedSequence(arguments.integer(_OP, "seed", seed, 0), spawn_key=[epoch])
-        keys = tf.data.Dataset.from_tensors(entropy.generate_state(2, np.uint64).view(np.int64))
-    return keys.flat_map(shuffled).apply(tf.data.experimental.assert_cardinality(count - skip))
+        seed = arguments.integer(_OP, "seed", seed, 0)
+        entropy = (np.random.SeedSequence(seed, spawn_key=[epoch + n]) for n in range(epochs))
+        words = np.array([each.generate_state(2, np.uint64) for each in entropy])
+        keys = tf.data.Dataset.from_tensor_slices(words.view(np.int64))
+    known = tf.data.experimental.assert_cardinality(epochs * count - skip)
+    return keys.enumerate().flat_map(of_epoch).apply(known)
 
 
 def _shard(shard: Any) -> tuple[int, ...]:

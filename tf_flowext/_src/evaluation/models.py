@@ -159,7 +159,7 @@ def _from_keras(file: Path) -> Any:
         while cause.__context__:
             cause = cause.__context__
         raise ValueError(
-            f"{_OP}: Keras {keras.__version__} cannot load {file}: {str(cause):.300}"
+            f"{_OP}: Keras {keras.__version__} cannot load {file}: {cause!s:.300}"
         ) from error
 
 
@@ -195,7 +195,9 @@ def _fixed(op: str, name: str, declared: tuple[Any, ...], size: Any) -> tuple[in
     if size is not None:
         size = arguments.integer(op, "size", size, minimum=1)
         if {height, width} - {None, size}:
-            raise ValueError(f"{op}: {name} takes images of {height} x {width}, got the size {size}")
+            raise ValueError(
+                f"{op}: {name} takes images of {height} x {width}, got the size {size}"
+            )
         height = width = size
     if height is None or width is None:
         raise ValueError(f"{op}: {name} does not say how large its images are; give their size")

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure, SubFigure
+from matplotlib.figure import SubFigure
 
-from tf_flowext._src.base import drafts
+from tf_flowext._src.cli import figures
 from tf_flowext._src.cli.demo.task import Task
 from tf_flowext._src.evaluation import neighbours
 
@@ -37,19 +37,18 @@ class Matches(NamedTuple):
 
 def save(path: Path, title: str, losses: Sequence[float], task: Task, matches: Matches) -> None:
     """Writes the loss curve, the similarity histograms and some retrievals."""
-    figure = Figure(figsize=(14, 4.6), layout="constrained")
-    figure.suptitle(title)
-    charts, retrievals = np.ravel(np.asarray(figure.subfigures(1, 2, width_ratios=(3, 2))))
-    curve, histogram = charts.subplots(1, 2)
-    curve.plot(np.arange(1, len(losses) + 1), losses, linewidth=0.8)
-    curve.set(title="Training loss", xlabel="step", ylim=(0, None))
-    for label, cosines in (("same class", matches.same), ("different classes", matches.different)):
-        histogram.hist(cosines, 60, range=(-1.001, 1.001), alpha=0.6, label=label)
-    histogram.set(title="Pairs from unseen classes", xlabel="cosine similarity")
-    histogram.legend(loc="upper left")
-    _draw_retrievals(retrievals, task, matches.nearest)
-    with drafts.replacing(path) as draft:
-        figure.savefig(draft, format="png", dpi=110)
+    with figures.drawing(path, title, (14, 4.6)) as figure:
+        charts, retrievals = np.ravel(np.asarray(figure.subfigures(1, 2, width_ratios=(3, 2))))
+        curve, histogram = charts.subplots(1, 2)
+        figures.loss_curve(curve, range(1, len(losses) + 1), losses)
+        for label, cosines in (
+            ("same class", matches.same),
+            ("different classes", matches.different),
+        ):
+            histogram.hist(cosines, 60, range=(-1.001, 1.001), alpha=0.6, label=label)
+        histogram.set(title="Pairs from unseen classes", xlabel="cosine similarity")
+        histogram.legend(loc="upper left")
+        _draw_retrievals(retrievals, task, matches.nearest)
 
 
 def _draw_retrievals(figure: SubFigure, task: Task, nearest: np.ndarray) -> None:

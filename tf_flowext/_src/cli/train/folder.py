@@ -1,0 +1,126 @@
+"""A run's folder: its settings, its checkpoints and its models. A kill at any moment leaves it whole.
+
+settings.json   format 1: the `Settings`, and what identifies the data
+classes.json    the name of each center's class
+checkpoints/    TensorFlow's, of the model, its optimizer and the `History`
+best.keras      the backbone with the best validation so far
+last.keras      the whole model
+logs/           for TensorBoard
+figure.png
+"""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_flowext._src.base import drafts
+from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.train import settings as run_settings
+from tf_flowext._src.cli.train.settings import Settings
+
+FORMAT = 1
+# The entries of settings.json that are no setting.
+RECORDS = ("format", "data")
+
+
+@dataclasses.dataclass
+class History:
+    """What a run has done so far.
+
+    Attributes:
+        losses: Pairs of a step, and the mean loss of the steps since the pair before.
+        best: The step of `best.keras`, and its mean accuracy.
+    """
+
+    step: int = 0
+    losses: list[list[float]] = dataclasses.field(default_factory=list)
+    best: list[float] = dataclasses.field(default_factory=lambda: [0, -1])
+
+
+def describe(identities: Any) -> str:
+    """What tells this data set from another, wherever it lies."""
+    digest = hashlib.blake2b(np.ascontiguousarray(identities.labels).data, digest_size=4)
+    digest.update(json.dumps(list(identities.names)).encode())
+    counts = f"{identities.num_examples:,} images of {identities.num_classes:,} identities"
+    return f"{counts} (labels {digest.hexdigest()})"
+
+
+class RunFolder:
+    """The folder of a new run, or of one to resume."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._settings = path, path / "settings.json"
+        self.best, self.last, self.logs = path / "best.keras", path / "last.keras", path / "logs"
+        is_in_use = path.exists() and (
+            not path.is_dir() or any(not each.name.startswith(".") for each in path.iterdir())
+        )
+        if is_in_use and not self._settings.exists():
+            raise CommandError(f"{path} is neither empty nor a run; choose another --out")
+
+    def earlier_settings(self, given: dict[str, Any], data: str) -> dict[str, Any] | None:
+        """The settings of the run to resume, if any. They must agree with those `given`."""
+        if not self._settings.exists():
+            return None
+        saved = run_settings.read_config(self._settings)
+        version, earlier_data = (saved.pop(key, None) for key in RECORDS)
+        if version != FORMAT:
+            raise CommandError(
+                f"{self._settings} has format {version}, and this tf_flowext resumes format {FORMAT}"
+            )
+        saved = run_settings.checked(saved)
+        if not tf.train.latest_checkpoint(str(self.path / "checkpoints")):
+            # Nothing was trained, so a corrected command may start afresh.
+            return None
+        advice = f"Choose another --out, with --init {self.path} to start from its weights"
+        if earlier_data != data:
+            raise CommandError(
+                f"{self.path} was trained on {earlier_data}, but got {data}. {advice}"
+            )
+        for name, value in given.items():
+            if value != saved.get(name):
+                raise CommandError(
+                    f"{self.path} was trained with {name} {saved.get(name)!r}, but got {value!r}. {advice}"
+                )
+        return saved
+
+    def start(self, settings: Settings, data: str, names: Any) -> None:
+        """Writes the settings and the class names."""
+        records = dict(zip(RECORDS, (FORMAT, data), strict=True))
+        for path, value in [
+            (self._settings, records | dataclasses.asdict(settings)),
+            (self.path / "classes.json", list(names)),
+        ]:
+            with drafts.replacing(path) as draft:
+                draft.write_text(json.dumps(value, indent=1) + "\n")
+
+    def restore(self, model: Any) -> History:
+        """Gives `model` the state of the latest checkpoint, if any."""
+        self._history = tf.Variable(json.dumps(vars(History())))
+        # The list adds what Keras leaves out of a model's state, such as dropout's seeds.
+        state = tf.train.Checkpoint(
+            variables=list(model.variables),
+            head=model.head,
+            optimizer=model.optimizer,
+            history=self._history,
+        )
+        self._manager = tf.train.CheckpointManager(state, str(self.path / "checkpoints"), 2)
+        if latest := self._manager.latest_checkpoint:
+            try:
+                state.restore(latest).assert_existing_objects_matched()
+            except (AssertionError, ValueError, IndexError, tf.errors.OpError) as error:
+                raise CommandError(f"cannot resume from {latest}: {error}") from error
+        return History(**json.loads(self._history.numpy()))
+
+    def save(self, model: Any, history: History) -> None:
+        """Writes the models, and then the checkpoint that says that they are written."""
+        if history.best[0] == history.step:
+            with drafts.replacing(self.best) as draft:
+                model.backbone.save(str(draft))
+        model.save(str(self.last))
+        self._history.assign(json.dumps(vars(history)))
+        self._manager.save(history.step)

@@ -1,0 +1,146 @@
+"""arcface_torch's recipe in Keras. It uses public names only, so copy it to train your own way."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import keras
+import tensorflow as tf
+
+from tf_flowext import applications, datasets
+from tf_flowext.keras import SGDW, PartialFC, PartialFCModel
+
+if TYPE_CHECKING:
+    from tf_flowext._src.cli.train.settings import Settings
+
+
+def gpus() -> list[str]:
+    """The names of the machine's GPUs."""
+    return [device.name for device in tf.config.list_logical_devices("GPU")]
+
+
+@contextlib.contextmanager
+def on(devices: list[str]) -> Iterator[None]:
+    """Makes the block's layers on all of `devices` in mixed precision, or with none on the CPU."""
+    before = keras.mixed_precision.global_policy()
+    keras.mixed_precision.set_global_policy("mixed_float16" if devices else before)
+    several = tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None
+    try:
+        with several.scope() if several else contextlib.nullcontext():
+            yield
+    finally:
+        keras.mixed_precision.set_global_policy(before)
+
+
+def saved_network(path: str) -> keras.Model:
+    """The embedding network in a `.keras` file, or the best of a run."""
+    file = Path(path, "best.keras") if Path(path).is_dir() else Path(path)
+    loaded = keras.models.load_model(str(file), compile=False)
+    return loaded.backbone if isinstance(loaded, PartialFCModel) else loaded
+
+
+def network(settings: "Settings") -> keras.Model:
+    """The backbone, with its first weights."""
+    init, shape = settings.init, (settings.size, settings.size, 3)
+    is_whole_model = init is not None and (init.endswith(".keras") or Path(init).is_dir())
+    if settings.backbone in applications.BACKBONES:
+        make = applications.BACKBONES[settings.backbone]
+        made = make(shape, settings.embedding_size, weights=None if is_whole_model else init)
+    else:
+        made = saved_network(settings.backbone)
+        if init and not is_whole_model:
+            made.load_weights(init)
+    if init and is_whole_model:
+        made.set_weights(saved_network(init).get_weights())
+    return made
+
+
+@keras.saving.register_keras_serializable("tf_flowext")
+class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
+    """A rate that rises in a line to `peak` over the warm-up, and falls in a line to 0 at `steps`."""
+
+    def __init__(self, peak: float, warmup_steps: int, steps: int) -> None:
+        self.peak, self.warmup_steps, self.steps = peak, warmup_steps, steps
+
+    def __call__(self, step: Any) -> tf.Tensor:
+        done = tf.cast(step, tf.float32)
+        falling = (self.steps - done) / max(self.steps - self.warmup_steps, 1)
+        return self.peak * tf.clip_by_value(
+            falling, 0, tf.minimum((done + 1) / (self.warmup_steps + 1), 1)
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return {"peak": self.peak, "warmup_steps": self.warmup_steps, "steps": self.steps}
+
+
+def compiled(
+    settings: "Settings", backbone: keras.Model, classes: int, steps: int
+) -> PartialFCModel:
+    """The backbone with its head and its optimizer, whose state is ready for a checkpoint."""
+    head = PartialFC(
+        classes,
+        settings.sample_rate,
+        settings.scale,
+        exclude_from_clipping=True,
+        seed=settings.seed,
+        **settings.margin_options,
+    )
+    model = PartialFCModel(backbone, head)
+    model(tf.zeros((2, settings.size, settings.size, 3)))
+    rate = RiseAndFall(settings.learning_rate, settings.warmup_steps, steps)
+    optimizer = SGDW(rate, momentum=0.9, l2=settings.l2, global_clipnorm=settings.clip_norm)
+    model.compile(optimizer, metrics=["accuracy"])
+    model.optimizer.build(model.trainable_variables)
+    return model
+
+
+def batches(
+    settings: "Settings", identities: datasets.Identities, start: int, end: int
+) -> tf.data.Dataset:
+    """The batches of the steps from `start` to `end`. Each depends on the seed and its step alone."""
+    an_epoch = identities.num_examples // settings.batch_size
+    epoch, skip = divmod(start, an_epoch)
+    plain = identities.dataset(
+        settings.batch_size,
+        settings.size,
+        seed=settings.seed,
+        epoch=epoch,
+        epochs=end // an_epoch - epoch + 1,
+        skip=skip,
+        drop_remainder=True,
+    )
+
+    def varied(step: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
+        images, labels = batch
+        seeds = tf.random.experimental.stateless_split(
+            tf.stack([tf.constant(settings.seed, tf.int64), step])
+        )
+        images = mirrored(images, seeds[0]) if settings.mirror else images
+        return augmented(images, seeds[1]) if settings.augment else images, labels
+
+    return plain.enumerate(start).map(varied, tf.data.AUTOTUNE, deterministic=True).prefetch(2)
+
+
+def mirrored(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Mirrors about half of the images."""
+    chosen = tf.random.stateless_uniform([tf.shape(images)[0], 1, 1, 1], seed) < 0.5
+    return tf.where(chosen, tf.reverse(images, [2]), images)
+
+
+def augmented(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+    """Gives each uint8 image its own crop, blur, saturation, contrast and brightness."""
+    count, size = tf.shape(images)[0], images.shape[1]
+    shares = tf.random.stateless_uniform([count, 8], seed)
+    sides = 0.75 + 0.25 * shares[:, :2]
+    corners = (1 - sides) * shares[:, 2:4]
+    boxes = tf.concat([corners, tf.minimum(corners + sides, 1 - 1e-6)], 1)
+    x = tf.image.crop_and_resize(images, boxes, tf.range(count), [size, size])
+    blur, saturation, contrast, brightness = tf.unstack(shares[:, 4:, None, None, None], axis=1)
+    soft = tf.image.resize(tf.image.resize(x, [size // 2] * 2, "area"), [size, size])
+    x += tf.maximum(4 * blur - 3, 0) * (soft - x)
+    grey = tf.reduce_mean(x, 3, keepdims=True)
+    x = grey + (0.6 + 0.8 * saturation) * (x - grey)
+    mean = tf.reduce_mean(grey, [1, 2], keepdims=True)
+    x = mean + (0.7 + 0.6 * contrast) * (x - mean) + 50 * (brightness - 0.5)
+    return tf.saturate_cast(tf.round(x), tf.uint8)
