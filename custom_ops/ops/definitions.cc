@@ -101,6 +101,10 @@ const bool defined = [] {
          {"kinds: int32", "counts: int64", "values: V", "strings: string"},
          {"V: {float, double, int8, uint8, int32, int64}", "width: int >= 0", "with_strings: int"},
          FirstLikeFirst);
+
+  // `paths` is one path, or one for each range.
+  Define("FlowextReadRanges", {"starts: int64", "lengths: int64", "paths: string"},
+         {"contents: string"}, {}, FirstLikeFirst);
   return true;
 }();
 

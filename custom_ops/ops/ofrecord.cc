@@ -1,12 +1,8 @@
 #include "cpu/ofrecord.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 
+#include "glue/file.h"
 #include "glue/kernel.h"
 #include "glue/strings.h"
 
@@ -22,37 +18,6 @@ int64_t Scalar(const Context& context, int index, const char* name) {
 std::string Text(const Context& context, int index, const char* name) {
   return std::string(context.Input(index, name).RequireShape({}).data<TensorString>()->view());
 }
-
-class File {
- public:
-  // Without O_NONBLOCK, opening a pipe would wait for its writer.
-  explicit File(const std::string& path)
-      : path_(path), descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-    if (descriptor_ < 0) Fail();
-  }
-  File(const File&) = delete;
-  ~File() { close(descriptor_); }
-
-  std::unique_ptr<char[]> Read(int64_t offset, int64_t count) const {
-    std::unique_ptr<char[]> bytes(new char[count]);
-    for (int64_t done = 0; done < count;) {
-      const ssize_t got = pread(descriptor_, bytes.get() + done, count - done, offset + done);
-      if (got == 0) Reject(path_, " was cut short while it was being read, at byte ", offset + done);
-      if (got < 0 && errno != EINTR) Fail();
-      done += std::max<ssize_t>(got, 0);
-    }
-    return bytes;
-  }
-
- private:
-  [[noreturn]] void Fail() const {
-    const std::string cause = std::generic_category().message(errno);
-    throw Error{TF_FAILED_PRECONDITION, Join("cannot read ", path_, ": ", cause)};
-  }
-
-  const std::string path_;
-  const int descriptor_;
-};
 
 int64_t LengthAt(const char* header) {
   int64_t length;

@@ -115,6 +115,15 @@ def read_records(a):
     return a.size <= os.path.getsize(a.path.item()) or EITHER
 
 
+def read_ranges(a):
+    if a.starts.ndim != 1 or a.lengths.shape != a.starts.shape:
+        return False
+    if a.paths.shape not in ((), a.starts.shape):
+        return False
+    are_files = all(map(os.path.isfile, np.broadcast_to(a.paths, a.starts.shape)))
+    return are_files and within(a.starts, 0, 2**63 - 1) and within(a.lengths, 0, 2**63 - 1)
+
+
 def record_feature(a):
     if a.records.ndim != 1 or a.key.ndim != 0:
         return False
@@ -139,5 +148,6 @@ CONTRACTS = {
     "batch_norm_grad": normalizes_backward,
     "zeros": zeros,
     "read_records": read_records,
+    "read_ranges": read_ranges,
     "record_feature": record_feature,
 }

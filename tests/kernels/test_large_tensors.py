@@ -185,6 +185,19 @@ def records(op):
     assert (len(first), first[-4:], second, used) == (length, b"\0end", b"next", size - start)
 
 
+@case("read_ranges")
+def ranges(op):
+    """A range of more than 2**31 bytes, after byte 2**32 of a file that is mostly a hole."""
+    start, length = 2**32 + 3, LIMIT + 9
+    with open("ranges", "wb") as file:
+        file.seek(start + length - 3)
+        file.write(b"endnext")
+    found = call(op, paths="ranges", starts=[start, start + length], lengths=[length, length])
+    os.remove("ranges")
+    first, second = found.numpy()
+    assert (len(first), first[-4:], second) == (length, b"\0end", b"next")
+
+
 @case("record_feature")
 def feature(op):
     def field(number, payload):

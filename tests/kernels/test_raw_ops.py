@@ -63,6 +63,7 @@ OPS = {
         "ofrecord",
         {"path": __file__, "offset": 0, "size": 9, "limit": 9, "block": 8},
     ),
+    "read_ranges": ("read_ranges", {"starts": [0, 5], "lengths": [3, 2], "paths": __file__}),
     "record_feature": (
         "ofrecord",
         {"records": [b""], "key": "x", "V": tf.float32, "width": 2, "with_strings": 1},
@@ -148,6 +149,11 @@ MISTAKES = [
     ({"block": 7}, "cannot read a block of 7"),
     ({"limit": [9, 9]}, "limit must have shape (), got (2,)"),
     ({"offset": 2**40, "size": 2**41}, "was cut short while it was being read"),
+    ({"starts": 0}, "starts must have rank 1, got shape ()"),
+    ({"starts": [0, -7]}, "got -7 at index 1"),
+    ({"lengths": [1]}, "lengths must have shape (2,), got (1,)"),
+    ({"lengths": [-8, 0]}, "got -8 at index 0"),
+    ({"paths": [__file__]}, "paths must have shape (2,), got (1,)"),
     ({"records": b""}, "records must have rank 1, got shape ()"),
     ({"key": ["x", "y"]}, "key must have shape (), got (2,)"),
 ]
