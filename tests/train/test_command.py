@@ -1,0 +1,201 @@
+"""`tf-flowext train` from end to end."""
+
+import json
+import random
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from PIL import Image
+
+from tests.keras.head_support import mirrored
+from tests.keras.registry import IS_KERAS_3
+from tests.train import runs
+from tests.train.runs import train, weights
+from tf_flowext._src.cli.train import monitor, recipe
+
+# Seven steps an epoch, so a round of five ends inside one.
+SHORT = {"epochs": 2, "batch_size": 8, "validate_every": 5, "sample_rate": 0.9}
+
+
+@pytest.fixture(autouse=True)
+def unseeded():
+    yield
+    tf.random.set_seed(None)
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return runs.write_identities(tmp_path_factory.mktemp("faces"))
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    # Only Keras 3 keeps dropout's state in a variable.
+    return runs.write_network(tmp_path_factory.mktemp("network") / "net.keras", 0.2 * IS_KERAS_3)
+
+
+@pytest.fixture(scope="module")
+def finished(data, network, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished") / "run"
+    train(data, out, "--backbone", network, **SHORT)
+    return out
+
+
+def assert_same_weights(first, second):
+    for left, right in zip(weights(first), weights(second), strict=True):
+        np.testing.assert_array_equal(left, right)
+
+
+def test_a_run_holds_its_settings_names_models_logs_and_figure(finished, data):
+    settings = json.loads((finished / "settings.json").read_text())
+    assert settings.items() >= (SHORT | {"size": 8, "mirror": True, "format": 1}).items()
+    names = json.loads((finished / "classes.json").read_text())
+    assert len(names) == len(weights(finished)[-1]) == 10
+    assert set(names) < {path.name for path in data.iterdir()}
+    assert keras.models.load_model(str(finished / "best.keras")).output_shape == (None, 6)
+    events = [
+        (event.step, value.tag, float(tf.make_ndarray(value.tensor)))
+        for path in sorted((finished / "logs").iterdir())
+        for event in tf.compat.v1.train.summary_iterator(str(path))
+        for value in event.summary.value
+    ]
+    losses = dict(sorted((step, value) for step, tag, value in events if tag == "loss"))
+    assert list(losses) == [5, 10, 15] and losses[15] < losses[5]
+    assert {"held_out_accuracy", "learning_rate", "images_per_second"} < {tag for _, tag, _ in events}
+    with Image.open(finished / "figure.png") as figure:
+        assert np.asarray(figure).std() > 10
+
+
+def failing_at(monkeypatch, step, effect):
+    original = monitor.Monitor.on_train_batch_end
+
+    def on_train_batch_end(self, batch, logs=None):
+        original(self, batch, logs)
+        if self.model.optimizer.iterations.numpy() == step:
+            effect(self.model)
+
+    monkeypatch.setattr(monitor.Monitor, "on_train_batch_end", on_train_batch_end)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_which_resumes_to_the_same_weights(
+    finished, data, network, tmp_path, monkeypatch, capsys
+):
+    command = (data, tmp_path / "run", "--backbone", network)
+    with monkeypatch.context() as patch:
+        failing_at(patch, 12, lambda model: model.head.centers.assign(model.head.centers * np.nan))
+        with pytest.raises(SystemExit, match=r"the loss is nan at step 13.*last good checkpoint"):
+            train(*command, **SHORT)
+    assert all(np.isfinite(each).all() for each in weights(tmp_path / "run"))
+    train(*command, **SHORT)
+    assert "resumed: after step 10" in capsys.readouterr().out
+    assert_same_weights(tmp_path / "run", finished)
+
+
+@pytest.mark.thorough
+def test_after_kills_at_any_moment_the_same_command_reaches_the_same_weights(data, network, tmp_path):
+    settings, moments = SHORT | {"epochs": 12}, random.Random(0)
+    train(data, tmp_path / "whole", "--backbone", network, **settings)
+    arguments = runs.arguments(data, tmp_path / "run", "--backbone", network, **settings)
+    command, kills = [sys.executable, "-m", "tf_flowext", *arguments], 0
+    for _ in range(6):
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            if any(line.startswith("step ") for line in process.stderr):
+                time.sleep(moments.uniform(0, 0.6))
+                process.kill()
+                kills += 1
+    subprocess.run(command, check=True, capture_output=True)
+    assert kills >= 3
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
+def test_a_run_is_never_resumed_with_other_settings_or_data(finished, data, network, tmp_path):
+    out = shutil.copytree(finished, tmp_path / "run")
+    with pytest.raises(SystemExit, match=r"trained with epochs 2, but got 3.*--init"):
+        train(data, out, "--epochs", 3)
+    with pytest.raises(SystemExit, match=r"trained on 72 images of 12 .* but got 66 images of 11"):
+        train(runs.write_identities(tmp_path / "others", 11), out)
+    assert_same_weights(out, finished)
+
+
+@pytest.mark.thorough
+def test_it_starts_from_another_run_and_validates_on_a_folder(finished, data, tmp_path, capsys):
+    tiny = {"learning_rate": 1e-9, "l2": 0, "epochs": 1}
+    train(data, tmp_path / "run", "--init", finished, "--validate", data, "--no-mirror", **tiny)
+    assert "data: 72 images of 12 identities" in capsys.readouterr().out
+    best = keras.models.load_model(str(finished / "best.keras"))
+    np.testing.assert_allclose(weights(tmp_path / "run")[0], best.get_weights()[0], atol=1e-6)
+
+
+@pytest.mark.thorough
+def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_path, monkeypatch):
+    monkeypatch.setattr(recipe, "gpus", lambda: ["/CPU:0", "/CPU:1"])
+    strategy = mirrored(2)
+    monkeypatch.setattr(tf.distribute, "MirroredStrategy", lambda _: strategy)
+    train(data, tmp_path / "whole", "--size", 8, **SHORT)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped"):
+        patch.setattr(monitor.Monitor, "on_epoch_begin", stopping_before_round_2(monitor.Monitor))
+        train(data, tmp_path / "run", "--size", 8, **SHORT)
+    train(data, tmp_path / "run", "--size", 8, **SHORT)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    best = keras.models.load_model(str(tmp_path / "run/best.keras"))
+    assert "float16" in {layer.compute_dtype for layer in best.layers}
+    assert keras.mixed_precision.global_policy().name == "float32"
+
+
+def stopping_before_round_2(kind):
+    original = kind.on_epoch_begin
+    return lambda self, epoch, logs=None: sys.exit("stopped") if epoch == 2 else original(self, epoch)
+
+
+@pytest.mark.parametrize(
+    "flags, config, complaint",
+    [
+        (["--backbone", "r51"], {}, r"must be a .keras file or one of r18.*did you mean 'r50'"),
+        (["--backbone", "none.keras"], {}, r"none\.keras"),
+        (["--init", "none.pth"], {}, r"--init none\.pth does not exist"),
+        (["--init", __file__], {}, "name their network with --backbone"),
+        (["--batch-size", 61], {}, "to the 60 training images; got 61"),
+        (["--margin", "arcface:wide"], {}, "margin must be like arcface or cosface:0.4"),
+        (["--sample-rate", 2], {}, r"sample_rate must be in \(0, 1\], got 2"),
+        (["--validate", "none.bin"], {}, r"none\.bin"),
+        ([], {"epoch": 3}, "no setting 'epoch'; did you mean 'epochs'"),
+        ([], {"mirror": "no"}, "mirror must be true or false, got 'no'"),
+    ],
+)
+def test_a_bad_setting_is_named_and_nothing_is_written(data, tmp_path, flags, config, complaint):
+    with pytest.raises(SystemExit, match=complaint):
+        train(data, tmp_path / "run", *flags, **config)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_folder_of_other_files_is_not_taken_for_a_run(data, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/best.keras").write_text("mine")
+    with pytest.raises(SystemExit, match="neither empty nor a run"):
+        train(data, tmp_path / "mine")
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="Keras 3 wrote it")
+def test_a_run_of_format_1_resumes(data, tmp_path, monkeypatch, capsys):
+    """Never write this folder again. It stands for those that users have."""
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/run-1", tmp_path / "stored")
+    monkeypatch.chdir(stored)
+    train(data, stored / "run")
+    assert "resumed: after step 10" in capsys.readouterr().out
+    with np.load(stored / "finished.npz") as expected:
+        for found, wanted in zip(weights(stored / "run"), expected.values(), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-3)
+
+
+def test_the_recipe_uses_public_names_only():
+    running = Path(recipe.__file__).read_text().partition("if TYPE_CHECKING")
+    assert "_src" not in running[0] and running[2].count("_src") == 1
+    assert not re.search(r"\w\._[a-z]", running[2].replace("tf_flowext._src", ""))
