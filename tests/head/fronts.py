@@ -53,7 +53,7 @@ class Minimize:
         return tf.reduce_mean(self.head(self.network(x), labels, training=True))
 
     def eager_step(self, x, labels):
-        return self.head.minimize(self.optimizer, lambda: self.loss(x, labels))
+        return self.head.minimize(self.optimizer, lambda: self.loss(x, labels), self.network)
 
     def weights(self):
         return [*self.network.get_weights(), self.head.centers.numpy()]

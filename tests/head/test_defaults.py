@@ -115,9 +115,7 @@ def test_the_usual_tape_loop_raises_and_shows_the_right_one(how):
     before = model.get_weights()
     step = tf.function(usual_step, autograph=False) if how == "traced" else usual_step
     variables = list(model.trainable_variables) if how == "listed before" else None
-    with pytest.raises(
-        ValueError, match=r"(?s)would never move.*head\.minimize\(optimizer, loss\)"
-    ):
+    with pytest.raises(ValueError, match=r"(?s)would never move.*head\.minimize\(optimizer, loss"):
         if how == "train_step":
             model.fit(x, y, verbose=0)
         step(model, SGD(), x, y, variables, training=how != "not training")
@@ -161,7 +159,7 @@ def test_a_new_optimizer_starts_afresh(how, tmp_path):
         model = keras.models.load_model(str(tmp_path / "m.keras"))
     before, idle = model.get_weights(), SGD(0.0, 0.9)
     if how == "loop":
-        model.head.minimize(idle, lambda: model.compute_loss(x, y, model(x, training=True)))
+        model.head.minimize(idle, lambda: model.compute_loss(x, y, model(x, training=True)), model)
     else:
         model.compile(idle)
         model.train_on_batch(x, y)
@@ -360,7 +358,7 @@ def test_the_heads_name_excludes_it_from_weight_decay(kind, name):
     optimizer.exclude_from_weight_decay(var_names=[name])
     model = small_model(optimizer)
     before = model.head.centers.numpy()
-    model.head.minimize(optimizer, lambda: 0 * tf.reduce_sum(model.head(model(x), y)))
+    model.head.minimize(optimizer, lambda: 0 * tf.reduce_sum(model.head(model(x), y)), model)
     np.testing.assert_allclose(
         model.head.centers, before * (0.95 if name == "another" else 1), 1e-6
     )

@@ -103,7 +103,7 @@ def test_minimize_sums_every_use_of_the_centers(use, traced):
     }[use]
 
     def step():
-        head.minimize(optimizer, lambda: tf.reduce_sum(head(a, y, training=True)) + other())
+        head.minimize(optimizer, lambda: tf.reduce_sum(head(a, y, training=True)) + other(), [])
 
     (tf.function(step, autograph=False) if traced else step)()
     extra = 2 * before if use == "a penalty" else reference.head(b, before, y, 8)[2]
@@ -212,13 +212,13 @@ def test_a_plain_loop_on_two_replicas_matches_one(front, kind):
 def test_minimize_names_what_it_cannot_take():
     head, network, optimizer = flow.PartialFC(9), dense(), keras.optimizers.SGD()
     with pytest.raises(TypeError, match="loss must be a function"):
-        head.minimize(optimizer, tf.constant(1.0))
+        head.minimize(optimizer, tf.constant(1.0), [])
     with pytest.raises(TypeError, match="returns a float tensor, got None"):
-        head.minimize(optimizer, lambda: None)
+        head.minimize(optimizer, lambda: None, [])
     with pytest.raises(TypeError, match="must be a Keras optimizer, got 'sgd'"):
-        head.minimize("sgd", lambda: tf.constant(1.0))
+        head.minimize("sgd", lambda: tf.constant(1.0), [])
     with pytest.raises(ValueError, match="did not call it"):
-        head.minimize(optimizer, lambda: tf.constant(1.0))
+        head.minimize(optimizer, lambda: tf.constant(1.0), [])
     head.build((None, FEATURES))
     with pytest.raises(ValueError, match="depends on none of the variables"):
         head.minimize(optimizer, lambda: tf.constant(1.0), network.trainable_variables)

@@ -264,8 +264,18 @@ def reads_an_optimizer(_):
 def lowers_a_loss_scale(_):
     optimizer = keras.mixed_precision.LossScaleOptimizer(keras.optimizers.SGD(), initial_scale=8.0)
     head = flow.PartialFC(3)
-    head.minimize(optimizer, lambda: np.inf * tf.reduce_sum(head(X, [0, 1, 2, 0], training=True)))
+    head.minimize(
+        optimizer, lambda: np.inf * tf.reduce_sum(head(X, [0, 1, 2, 0], training=True)), []
+    )
     assert (optimizer.dynamic_scale if IS_KERAS_3 else optimizer.loss_scale).numpy() == 4
+
+
+def excludes_a_sharded_head(_):
+    with mirrored(2).scope():
+        head, optimizer = fk.PartialFC(4), keras.optimizers.SGD(weight_decay=0.1)
+        head.build((None, 3))
+    optimizer.exclude_from_weight_decay(head.weights)
+    assert not tf_seams.keras_decays(optimizer, head.trainable_variables[0])
 
 
 def takes_a_head_s_step(_):
@@ -274,7 +284,7 @@ def takes_a_head_s_step(_):
 
     @tf.function
     def step():
-        head.minimize(optimizer, lambda: tf.reduce_sum(head(X, labels, training=True)))
+        head.minimize(optimizer, lambda: tf.reduce_sum(head(X, labels, training=True)), [])
 
     step()
     assert_close(head.centers, W - 0.5 * reference.head(X, W, labels, 2)[2])

@@ -57,6 +57,7 @@ FAILS = {
     ],
     features.describes_a_checkpoint: ["TrackableObjectGraph"],
     features.picks_a_saved_model_s_children: ["_trackable_children"],
+    features.excludes_a_sharded_head: ["_unique_id"],
     features.explains_under_a_tape: ["_should_act_as_resource_variable"],
     features.decays_once: ["_var_key", *([] if IS_KERAS_3 else ON_KERAS_2)],
     features.reads_an_optimizer: [

@@ -69,7 +69,9 @@ def test_a_run_holds_its_settings_names_models_logs_and_figure(finished, data):
     ]
     losses = dict(sorted((step, value) for step, tag, value in events if tag == "loss"))
     assert list(losses) == [5, 10, 15] and losses[15] < losses[5]
-    assert {"held_out_accuracy", "learning_rate", "images_per_second"} < {tag for _, tag, _ in events}
+    assert {"held_out_accuracy", "learning_rate", "images_per_second"} < {
+        tag for _, tag, _ in events
+    }
     with Image.open(finished / "figure.png") as figure:
         assert np.asarray(figure).std() > 10
 
@@ -100,7 +102,9 @@ def test_a_loss_that_is_not_finite_stops_the_run_which_resumes_to_the_same_weigh
 
 
 @pytest.mark.thorough
-def test_after_kills_at_any_moment_the_same_command_reaches_the_same_weights(data, network, tmp_path):
+def test_after_kills_at_any_moment_the_same_command_reaches_the_same_weights(
+    data, network, tmp_path
+):
     settings, moments = SHORT | {"epochs": 12}, random.Random(0)
     train(data, tmp_path / "whole", "--backbone", network, **settings)
     arguments = runs.arguments(data, tmp_path / "run", "--backbone", network, **settings)
@@ -152,7 +156,9 @@ def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_p
 
 def stopping_before_round_2(kind):
     original = kind.on_epoch_begin
-    return lambda self, epoch, logs=None: sys.exit("stopped") if epoch == 2 else original(self, epoch)
+    return lambda self, epoch, logs=None: (
+        sys.exit("stopped") if epoch == 2 else original(self, epoch)
+    )
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,9 @@ def test_the_rounds_cover_the_epochs_with_less_than_a_step_each_to_spare(images,
     ],
 )
 def test_margins_by_name(text, options):
-    assert settings.completed(settings.checked({"margin": text}), 99, 9, 1).margin_options == options
+    assert (
+        settings.completed(settings.checked({"margin": text}), 99, 9, 1).margin_options == options
+    )
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -61,7 +63,9 @@ def test_the_rate_rises_and_falls_in_lines():
 def test_a_batch_depends_on_its_step_alone(tmp_path):
     identities = datasets.load_identities(runs.write_identities(tmp_path, 4, 4))
     chosen = settings.completed({"size": runs.SIZE, "batch_size": 5}, 16, 4, 1)
-    whole, later = (list(recipe.batches(chosen, identities, x, 8).as_numpy_iterator()) for x in (0, 4))
+    whole, later = (
+        list(recipe.batches(chosen, identities, x, 8).as_numpy_iterator()) for x in (0, 4)
+    )
     assert len(whole) >= 8 and len(later) == len(whole) - 4
     np.testing.assert_equal(later, whole[4:])
     assert not np.array_equal(whole[0][1], whole[3][1])

@@ -142,3 +142,9 @@ def local_path(op: str, name: str, value: Any) -> Path:
     if not text or "://" in text:
         raise ValueError(f"{op}: {name} must be on a mounted file system, got {text!r}")
     return Path(text).absolute()
+
+
+def plain(value: Any) -> Any:
+    """`value`, or the number in it if it is an array or an eager tensor, such as a schedule gives."""
+    is_array = isinstance(value, np.ndarray) or hasattr(value, "numpy")
+    return np.asarray(value)[()] if is_array else value

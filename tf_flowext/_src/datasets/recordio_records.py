@@ -224,7 +224,7 @@ def _join(stored: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     used = tf.reduce_sum(spans)
     is_sound = (
         tf.reduce_all(4 * places == tf.cumsum(spans, exclusive=True))
-        & tf.reduce_all((kinds[1:-1] == MIDDLE))
+        & tf.reduce_all(kinds[1:-1] == MIDDLE)
         & tf.reduce_any(kinds == LAST)
         & (used <= _length(stored))
     )

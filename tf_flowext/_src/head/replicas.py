@@ -25,7 +25,8 @@ class Replicas:
         self.strategy = tf.distribute.get_strategy()
         self.count: int = self.strategy.num_replicas_in_sync
         self.devices: dict[int, str | None] = {0: None}
-        if not tf.distribute.has_strategy():
+        self.has_strategy = tf.distribute.has_strategy()
+        if not self.has_strategy:
             return
         if not isinstance(self.strategy, _SUPPORTED):
             raise NotImplementedError(

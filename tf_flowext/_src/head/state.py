@@ -1,5 +1,6 @@
 """The config and variables of a head that owns its centers, on the replicas of a strategy."""
 
+import contextvars
 import functools
 import random
 import weakref
@@ -13,11 +14,24 @@ from tf_flowext._src.head import margins, sampling
 from tf_flowext._src.head.config import HeadConfig, Hyperparameters
 from tf_flowext._src.head.replicas import OP, Replicas
 from tf_flowext._src.head.shard import ShardVariables, Slots, small_variable
-from tf_flowext._src.head.table import Table
+from tf_flowext._src.head.table import RIGHT_LOOP, Table
 from tf_flowext._src.kernels import philox
 from tf_flowext._src.kernels.zeros import zeros
 from tf_flowext._src.sharding import layouts
 from tf_flowext._src.storage import store
+
+# Whether the optimizer that is running was called by a head.
+in_a_head_s_step = contextvars.ContextVar("in_a_head_s_step", default=False)
+
+
+def _require_a_head_s_step(centers: tf.Variable) -> tf.Variable:
+    """The constraint of centers whose options an optimizer alone would ignore. It calls this."""
+    if not in_a_head_s_step.get():
+        raise ValueError(
+            f"{OP}: l2 and exclude_from_clipping do not reach an optimizer that trains the centers as "
+            f"a weight. Use PartialFCModel. {RIGHT_LOOP}"
+        )
+    return centers
 
 
 class State:
@@ -79,14 +93,15 @@ class State:
             philox.key_of(self._key, "centers") if first.seed is None else philox.key_of(first.seed)
         )
         draw = functools.partial(first.elements, philox.Stream(key), self.dtype)
-        shards = {}
+        is_plain = not (self.config.l2 or self.config.exclude_from_clipping)
+        shards, constraint = {}, None if is_plain else _require_a_head_s_step
         for replica, device in self.replicas.devices.items():
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
             with tf_seams.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                centers = tf_seams.keras_weight(
-                    zeros(sizes, self.dtype, device), self._name, self.path
-                )
+                first_value = zeros(sizes, self.dtype, device)
+                centers = tf_seams.keras_weight(first_value, self._name, self.path, constraint)
+                del first_value
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
                 shards[replica] = ShardVariables(
                     span,
@@ -137,9 +152,9 @@ class State:
     def whole_variable(self) -> tf.Variable:
         """All the centers as one variable, for an optimizer that cannot go by rows.
 
-        On several replicas it is a mirror: a copy on each, which they read from then on.
+        Under a strategy it is a mirror: a copy on each replica, which they read from then on.
         """
-        if self.replicas.count == 1:
+        if not self.replicas.has_strategy:
             return self.first.centers
         if self.table.mirror is None:
             self.replicas.across(self._make_mirror)
@@ -162,11 +177,16 @@ class State:
             self.table.assign(value)
 
     def expect(self, optimizer: Any) -> None:
-        """Makes the state of `optimizer` the one that is saved and restored."""
-        if optimizer in self._slots_by_optimizer:
-            self.slots = self._slots_by_optimizer[optimizer]
-        elif self.slots.is_claimed:
-            self.slots = Slots()
+        """Makes the state of a newly compiled `optimizer` the one that is saved and restored."""
+        known = self._slots_by_optimizer
+        # State that was restored before any optimizer came waits for `claim`.
+        if optimizer in known or not self.slots.is_restored or self.slots in known.values():
+            self.slots = known.setdefault(optimizer, Slots())
+
+    def return_to(self, optimizer: Any) -> None:
+        """Makes the state of `optimizer` the one that is saved and restored, if it has stepped."""
+        if (slots := self._slots_by_optimizer.get(optimizer)) and slots.is_claimed:
+            self.slots = slots
 
     def claim(self, optimizer: Any, names: Sequence[str], *, resumes: bool) -> Slots:
         """The state of `optimizer`, for a step. A new one starts afresh.

@@ -13,7 +13,7 @@ RIGHT_LOOP = (
     "Take the step with the head:\n"
     "    def loss():\n"
     "        return tf.reduce_mean(head(backbone(x, training=True), labels, training=True))\n"
-    "    head.minimize(optimizer, loss)"
+    "    head.minimize(optimizer, loss, backbone)"
 )
 
 
@@ -35,6 +35,7 @@ class Table(tf_seams.AsksForHandle):
     ) -> None:
         self.shape, self.dtype = tf.TensorShape(shape), parts[0].dtype
         self.name, self.path = parts[0].name, getattr(parts[0], "path", None)
+        self.stands_for = parts[0]
         # If set, a variable of the strategy holds all the rows, and the parts only follow it.
         self.mirror: tf.Variable | None = None
         self._replicas, self._spans, self._parts = replicas, spans, parts

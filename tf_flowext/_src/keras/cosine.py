@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments
 from tf_flowext._src.head import margins
 from tf_flowext._src.head.config import checked_beyond_pi
@@ -16,6 +17,7 @@ from tf_flowext._src.kernels.margins import Margins
 
 _LOSS = "CombinedMarginLoss"
 _SHIFTS = np.arange(0, 64, 8)
+_NUMBERS = {"scale": "(0, inf)", "m1": "(-inf, inf)", "m2": "(-inf, inf)", "m3": "(-inf, inf)"}
 _MEANS = ("auto", "mean", "sum_over_batch_size")
 
 
@@ -93,11 +95,27 @@ class CombinedMarginLoss(keras.losses.Loss):
         **kwargs: Any,
     ) -> None:
         super().__init__(name=name, **kwargs)
-        self.scale = arguments.number(_LOSS, "scale", scale, "(0, inf)")
-        self.m1 = arguments.number(_LOSS, "m1", m1)
-        self.m2 = arguments.number(_LOSS, "m2", m2)
-        self.m3 = arguments.number(_LOSS, "m3", m3)
+        self.scale, self.m1, self.m2, self.m3 = scale, m1, m2, m3
         self.beyond_pi = checked_beyond_pi(_LOSS, beyond_pi, m1)
+        self._values: tf.Variable | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Sets an attribute. A new scale or margin holds from the next step, with no new trace."""
+        if name in _NUMBERS:
+            value = arguments.number(_LOSS, name, arguments.plain(value), _NUMBERS[name])
+        super().__setattr__(name, value)
+        if name in _NUMBERS and (values := vars(self).get("_values")) is not None:
+            with tf.init_scope():
+                values.assign([getattr(self, each) for each in _NUMBERS])
+
+    def _numbers(self, dtype: tf.DType) -> list[tf.Tensor]:
+        values = [getattr(self, name) for name in _NUMBERS]
+        if tf_seams.saving() or not tf.inside_function():
+            return tf.unstack(tf.constant(values, dtype))
+        if self._values is None:
+            with tf.init_scope():
+                self._values = tf_seams.plain_variable(tf.constant(values, tf.float64))
+        return tf.unstack(tf.cast(self._values, dtype))
 
     @base.without_autograph
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> tf.Tensor:
@@ -132,9 +150,9 @@ class CombinedMarginLoss(keras.losses.Loss):
         rows = tf.where(is_ignored[:, None], zero, tf.reshape(cosines, [-1, classes]))
         labels = tf.where(is_bad | is_ignored, tf.zeros_like(labels), labels)
         cells = tf.stack([tf.range(tf.size(labels, tf.int64)), labels], 1)
-        each = Margins(*(tf.constant(m, rows.dtype) for m in (self.m1, self.m2, self.m3)))
-        targets = margins.penalized(each, tf.gather_nd(rows, cells), self.beyond_pi)
-        logits = self.scale * tf.tensor_scatter_nd_update(rows, cells, targets)
+        scale, *each = self._numbers(rows.dtype)
+        targets = margins.penalized(Margins(*each), tf.gather_nd(rows, cells), self.beyond_pi)
+        logits = scale * tf.tensor_scatter_nd_update(rows, cells, targets)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         losses = tf.where(is_bad, zero + math.nan, tf.where(is_ignored, zero, losses))
         return tf.reshape(losses, leading)

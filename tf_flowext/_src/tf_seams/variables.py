@@ -58,13 +58,15 @@ def empty_variable(spec: tf.TensorSpec) -> tf.Variable:
     )
 
 
-def keras_weight(value: tf.Tensor, name: str, path: str) -> tf.Variable:
+def keras_weight(value: tf.Tensor, name: str, path: str, constraint: Any = None) -> tf.Variable:
     """A trainable `plain_variable`, with what Keras 3 reads from each of a layer's weights.
 
     No open name scope is added to its `name`. Its `handle_reads` counts the reads of its `handle`.
     """
     # The last slash keeps the open scopes out of the name.
-    weight = _keras_weight_class(_VARIABLE.require())(value, trainable=True, name=f"{name}/")
+    weight = _keras_weight_class(_VARIABLE.require())(
+        value, trainable=True, name=f"{name}/", constraint=constraint
+    )
     weight.path = path
     return weight
 
@@ -87,13 +89,22 @@ def _keras_weight_class(resource_variable: Any) -> Any:
 _ACTS_AS_VARIABLE = Name(
     "tf.Variable._should_act_as_resource_variable", "Explaining how to train a head under a tape"
 )
+_UNIQUE_ID = Name(
+    "tf.Variable._unique_id", "Excluding a sharded head from weight decay by var_list"
+)
 
 
 class AsksForHandle:
     """A mixin for a plain object, so that `tape.gradient(loss, [it])` reads its `handle`."""
 
     handle: Any
+    # The variable that Keras's optimizers take the object for.
+    stands_for: tf.Variable
     _should_act_as_resource_variable = True
+
+    @property
+    def _unique_id(self) -> Any:
+        return _UNIQUE_ID.require_of(self.stands_for)
 
     def __repr__(self) -> str:
         # A tape that does not know the mark raises a TypeError that quotes this.

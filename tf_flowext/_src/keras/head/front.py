@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
+from tf_flowext._src.base import arguments
 from tf_flowext._src.head import calling, stored
 from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.replicas import OP
@@ -27,9 +28,7 @@ class _Option:
         return self if head is None else getattr(head._state.config, self._name)
 
     def __set__(self, head: "Front", value: Any) -> None:
-        # A schedule gives a tensor.
-        is_array = isinstance(value, np.ndarray) or hasattr(value, "numpy")
-        head._state.configure(self._name, np.asarray(value)[()] if is_array else value)
+        head._state.configure(self._name, arguments.plain(value))
 
 
 class Front(tf_seams.SavedModelChildren):
@@ -89,24 +88,23 @@ class Front(tf_seams.SavedModelChildren):
         return (outcome.losses, outcome.ranks) if return_ranks else outcome.losses
 
     @tf_seams.unconverted
-    def minimize(
-        self, optimizer: Any, loss: Callable[[], tf.Tensor], variables: Iterable[Any] | None = None
-    ) -> tf.Tensor:
+    def minimize(self, optimizer: Any, loss: Callable[[], tf.Tensor], variables: Any) -> tf.Tensor:
         """Takes one training step, and returns the loss. Where it can, the kernel updates the rows.
 
         Args:
             optimizer: A Keras optimizer. The head keeps the centers' share of its state.
             loss: A function of no arguments that calls the head, and any other heads, and returns
                 the loss. A loss scale is applied here.
-            variables: What to train besides the heads' centers. The default is every trainable
-                variable that `loss` uses.
+            variables: What to train besides the heads' centers: a list of variables, or a model,
+                layer or module, whose `trainable_variables` are read once `loss` has built it.
         """
         if not callable(loss):
             raise TypeError(f"{OP}: loss must be a function that computes the loss, got {loss!r}")
-        listed = None if variables is None else list(variables)
-        return step.minimize(
-            optimizer, [self._state], loss, None if listed is None else lambda: listed
-        )
+
+        def listed() -> list[Any]:
+            return list(getattr(variables, "trainable_variables", variables))
+
+        return step.minimize(optimizer, [self._state], loss, listed)
 
     @dispatch.without_autograph
     def apply_gradients(
@@ -145,7 +143,8 @@ class Front(tf_seams.SavedModelChildren):
         On one replica this is the variable. On several it has `shape`, `numpy()` and `assign()`.
         """
         state = self._state
-        return state.first.centers if state.replicas.count == 1 else state.table
+        is_whole = state.replicas.count == 1 and state.table.mirror is None
+        return state.first.centers if is_whole else state.table
 
     @property
     def variables(self) -> Sequence[Any]:

@@ -173,7 +173,8 @@ class PartialFCModel(Saving):
     def _loss_of(self, x: Any, batch: Data, *, training: bool) -> tf.Tensor:
         takes_mode = "training" in inspect.signature(self.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        return self.compute_loss(x, *batch, **mode)
+        with self._parts.compiled.leaving_the_total():
+            return self.compute_loss(x, *batch, **mode)
 
     def _end_step(self, x: Any, batch: Data, total: tf.Tensor) -> dict[str, tf.Tensor]:
         self._parts.compiled.record_loss(batch, total)
@@ -191,7 +192,8 @@ class PartialFCModel(Saving):
     def make_train_function(self, force: bool = False) -> Any:
         if force or self.train_function is None:
             super().make_train_function(force)
-            self.train_function = self._raising_for_bad_labels(self.train_function)
+            steps = self._raising_for_bad_labels(self.train_function)
+            self.train_function = functools.partial(self._parts.train, self.optimizer, steps)
         return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
@@ -215,6 +217,11 @@ class PartialFCModel(Saving):
         objective = self._parts.objective
         return super().get_metrics_result() | (objective.ordinary_results() if objective else {})
 
+    @property
+    def metrics_names(self) -> list[str]:
+        objective = self._parts.objective
+        return [*super().metrics_names, *sorted(objective.ordinary_results() if objective else ())]
+
     def reset_metrics(self) -> None:
         super().reset_metrics()
         if self._parts.objective:
@@ -222,6 +229,8 @@ class PartialFCModel(Saving):
 
     @property
     def variables(self) -> list[Any]:
+        # An enclosing Keras 3 model takes its trainable variables from these.
+        self._parts.note_omission()
         return self._parts.without_centers(super().variables)
 
     @property
@@ -230,8 +239,7 @@ class PartialFCModel(Saving):
 
     @property
     def trainable_variables(self) -> list[Any]:
-        for state in self._parts.states if self._parts.goes_by_rows else ():
-            state.omissions += 1
+        self._parts.note_omission()
         return self._parts.of_optimizer(self.trainable_weights)
 
     @property

@@ -22,7 +22,7 @@ class PartialFC(Front, tf.Module):
         >>> x, labels, optimizer = tf.eye(4), [7, 7, 500, 999], keras.optimizers.SGD(0.1, 0.9)
         >>> def loss():
         ...     return tf.reduce_mean(head(backbone(x), labels, training=True))
-        >>> first_loss = head.minimize(optimizer, loss)
+        >>> first_loss = head.minimize(optimizer, loss, backbone)
         >>> tuple(head.centers.shape), int(optimizer.iterations.numpy())
         ((1000, 8), 1)
 

@@ -1,7 +1,7 @@
 """The losses and metrics that a `PartialFCModel` is compiled with: its heads', and ordinary ones."""
 
-import dataclasses
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -30,14 +30,6 @@ class _Scored(NamedTuple):
     count: tf.Tensor
     ranks: tf.Tensor | None
     weights: tf.Tensor
-
-
-@dataclasses.dataclass
-class _Pending:
-    """What `Objective.loss` leaves for the metrics of the same step."""
-
-    scored: dict[str, _Scored] = dataclasses.field(default_factory=dict)
-    total: tf.Tensor | None = None
 
 
 class Objective:
@@ -83,7 +75,9 @@ class Objective:
             ]
             self._ordinary[name] = task = keras.Model(name="task")
             task.compile("sgd", losses.get(name), metrics=lists[0], weighted_metrics=lists[1])
-        self._pending: dict[int, _Pending] = {}
+        # By replica: what `loss` leaves for the same step's metrics, and who records the total.
+        self._pending: dict[int, dict[str, _Scored]] = {}
+        self._leaving_the_total: set[int] = set()
 
     @property
     def means(self) -> list[Mean]:
@@ -127,25 +121,33 @@ class Objective:
             total += tf.reduce_sum(tf.cast(penalty, dtype)) * tf.cast(
                 tf.math.divide_no_nan(own, size), dtype
             )
-        self._pending[self._replicas.current()] = _Pending(scored, total)
+        self._pending[self._replicas.current()] = scored
+        if self._replicas.current() not in self._leaving_the_total:
+            self.record_loss(data, total)
         return total
 
+    @contextlib.contextmanager
+    def leaving_the_total(self) -> Iterator[None]:
+        """Keeps `loss` from recording its total, for a caller who records an override's."""
+        replica = self._replicas.current()
+        self._leaving_the_total.add(replica)
+        try:
+            yield
+        finally:
+            self._leaving_the_total.remove(replica)
+
     def record_loss(self, data: Data, total: tf.Tensor) -> None:
-        """Adds a step's loss, in place of the one that `loss` gave."""
-        pending = self._pending.get(self._replicas.current(), _Pending())
-        count = pending.scored[ONLY].count if ONLY in pending.scored else self._batch_sizes(data)[1]
+        """Adds a step's loss."""
+        only = self._pending.get(self._replicas.current(), {}).get(ONLY)
+        count = only.count if only else self._batch_sizes(data)[1]
         self._loss.add(self._replicas.total(tf.reduce_sum(total)), count)
-        pending.total = None
 
     def record_metrics(self, data: Data) -> None:
         """Adds a step's metrics. A head that `loss` has not just scored is scored now."""
-        pending = self._pending.get(self._replicas.current(), _Pending())
-        if pending.total is not None:
-            self.record_loss(data, pending.total)
-        self.forget()
+        pending = self._pending.pop(self._replicas.current(), {})
         for name, accuracies in self._accuracies.items():
             if accuracies.means:
-                scored = pending.scored.get(name) or self._score(name, data, training=False)
+                scored = pending.get(name) or self._score(name, data, training=False)
                 accuracies.record(self._replicas, scored.ranks, scored.weights)
         for name, task in self._ordinary.items():
             task.compute_metrics(None, *self._of(name, data))

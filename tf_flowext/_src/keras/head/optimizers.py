@@ -74,6 +74,15 @@ class Settings:
         if isinstance(self.inner, RuleOptimizer):
             self.inner._plans.other_paths.add(head.path)
 
+    def require_same_decay(self, head: State) -> None:
+        """Raises if an exclusion from weight decay names the head's shards, and so misses its mirror."""
+        forms = (head.first.centers, head.whole_variable())
+        if len({tf_seams.keras_decays(self.inner, each) for each in forms}) > 1:
+            raise ValueError(
+                f"{OP}: under a strategy this {type(self.inner).__name__} updates a copy of the centers, "
+                'so exclude them from weight decay with var_names=["centers"], not with var_list'
+            )
+
     def has_stepped(self) -> bool:
         """Whether the optimizer counts any steps, its own or restored ones."""
         with tf.init_scope():
@@ -100,7 +109,7 @@ class Settings:
 
     def treatment(self, head: State) -> Treatment:
         """What the optimizer's patterns and exclusions say of the centers."""
-        decays = tf_seams.keras_decays(self.inner, head.current().centers)
+        decays = tf_seams.keras_decays(self.inner, head.first.centers)
         if isinstance(self.inner, RuleOptimizer):
             return self.inner._treatment(head.path, decays)
         return Treatment(1.0, decays, Regularizer(), 0.0)

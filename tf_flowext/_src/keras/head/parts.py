@@ -1,7 +1,7 @@
 """What a `PartialFCModel` knows of its heads, kept where Keras neither tracks nor saves it."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -58,6 +58,21 @@ class Parts:
             state.expect(settings.inner)
             if self.goes_by_rows:
                 state.drop_mirror()
+
+    def return_to(self, optimizer: Any) -> None:
+        """Has the heads save and restore the state of this model's optimizer, and not of another's."""
+        for state in self.states if optimizer is not None else ():
+            state.return_to(getattr(optimizer, "inner_optimizer", optimizer))
+
+    def train(self, optimizer: Any, steps: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs the model's training `steps`, after which a checkpoint holds their optimizer's state."""
+        self.return_to(optimizer)
+        return steps(*arguments)
+
+    def note_omission(self) -> None:
+        """Tells the heads that a list of the model's variables has left out their centers."""
+        for state in self.states if self.goes_by_rows else ():
+            state.omissions += 1
 
     def start_call(self, training: bool) -> None:
         """Notes the mode of a call of the model, which starts a new step."""

@@ -32,6 +32,7 @@ class Saving(keras.Model):
                 f"{OP}: only a .keras file holds all of the head, got {path!r}. For serving, use "
                 "export()"
             )
+        self._parts.return_to(getattr(self, "optimizer", None))
         _write(super().save, ".keras", filepath, overwrite, *args, **kwargs)
 
     def save_weights(
@@ -40,7 +41,13 @@ class Saving(keras.Model):
         """Saves as Keras does, but not in the older HDF5 format, which would lose the head's state."""
         if (path := str(filepath)).endswith(_LEGACY) and not path.endswith(".weights.h5"):
             raise ValueError(f"{OP}: an HDF5 file's name must end in .weights.h5, got {path!r}")
+        self._parts.return_to(getattr(self, "optimizer", None))
         _write(super().save_weights, ".weights.h5", filepath, overwrite, *args, **kwargs)
+
+    def load_weights(self, *args: Any, **kwargs: Any) -> Any:
+        """Loads as Keras does, with the centers' state for this model's optimizer."""
+        self._parts.return_to(getattr(self, "optimizer", None))
+        return super().load_weights(*args, **kwargs)
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports as Keras does, without the centers. The inputs keep their structure and names."""
@@ -110,7 +117,8 @@ def _write(
 
     To a URL, Keras copies the file once it is whole.
     """
-    if not str(filepath).endswith(ending) or "://" in str(filepath):
+    is_sharded = ending == ".weights.h5" and base.IS_KERAS_3 and any((*args, *kwargs.values()))
+    if is_sharded or not str(filepath).endswith(ending) or "://" in str(filepath):
         save(filepath, overwrite, *args, **kwargs)
         return
     path = Path(filepath)

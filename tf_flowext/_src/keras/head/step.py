@@ -12,7 +12,7 @@ from tf_flowext._src import tf_seams
 from tf_flowext._src.head.recording import Recording
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.scores.class_scores import ForwardPass, ScoreGradients
-from tf_flowext._src.head.state import State
+from tf_flowext._src.head.state import State, in_a_head_s_step
 from tf_flowext._src.keras.head import clipping
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.rows import RowUpdate
@@ -28,7 +28,7 @@ def minimize(
     optimizer: Any,
     heads: Sequence[State],
     loss: Callable[[], Any],
-    variables: Callable[[], Sequence[Any]] | None,
+    variables: Callable[[], Sequence[Any]],
 ) -> tf.Tensor:
     """Computes `loss()`, and takes a step on `variables()` and on every head that it called."""
     settings, fused = Settings(optimizer), set[State]()
@@ -49,7 +49,7 @@ def minimize(
     )
     if not heads:
         raise ValueError(f"{OP}: it has no centers to train, because loss() did not call it")
-    others = list(variables() if variables else step.tape.watched_variables())
+    others = variables()
     sources = _sources(step, heads)
     rest = [variable for variable in others if not _head_of(variable, heads)]
     with dispatch.final_graph():
@@ -190,7 +190,11 @@ def apply(
         if is_finite is not None:
             # This is how the optimizer learns of an overflow in the centers or on another replica.
             rest[0] = clipping.times(rest[0], tf.where(is_finite, 1.0, math.nan))
-        settings.optimizer.apply_gradients(zip(rest, variables, strict=True))
+        token = in_a_head_s_step.set(True)
+        try:
+            settings.optimizer.apply_gradients(zip(rest, variables, strict=True))
+        finally:
+            in_a_head_s_step.reset(token)
 
 
 def _variables_of(settings: Settings) -> list[Any]:
@@ -214,6 +218,7 @@ def _with_whole_centers(
             dense = tf.pad(dense, [ends, *[[0, 0]] * (dense.shape.rank - 1)])
         head.claim(settings.inner, (), resumes=False)
         whole[head] = (dense, head.whole_variable())
+        settings.require_same_decay(head)
     # The optimizer's state follows this order, which must be that of a model's trainable variables.
     placed: dict[Any, Pair] = {}
     for pair in pairs:
