@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from functools import partial
 
-from benchmarks import report, turns
+from benchmarks import recordio, report, turns
 from benchmarks.workloads import WORKLOADS, Workload
 
 
@@ -55,6 +55,7 @@ def main() -> None:
         print(report.tables(results, hardware))
     if not options.only and not options.against:
         report.write_docs(results, hardware)
+        recordio.main()
 
 
 if __name__ == "__main__":

@@ -1,3 +1,5 @@
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -63,8 +65,32 @@ def test_the_callback_logs_to_the_history_and_to_tensorboard(tmp_path):
         assert [logged[f"verification/{key}", n] for n in (0, 1)] == pytest.approx([value] * 2)
 
 
+@pytest.mark.parametrize("mirror", [False, True])
+def test_pairs_alone_are_named_and_mirrored(mirror):
+    random = np.random.default_rng(0)
+    first, second = random.integers(256, size=(2, 60, 2, 3, 3), dtype="u1")
+    same, kernel = np.arange(60) % 2 == 0, random.normal(size=(18, 4)).astype("f")
+    model = keras.Sequential([keras.Input((2, 3, 3)), keras.layers.Flatten(), keras.layers.Dense(4)])
+    model.set_weights([kernel, np.zeros(4)])
+    a, b = ((x + mirror * x[:, :, [2, 1, 0]]).reshape(60, 18) @ kernel for x in (first / 1, second / 1))
+    cosines = np.sum(a * b, 1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+    wanted = fk.verification_metrics(cosines, same)
+
+    lfw, logs = types.SimpleNamespace(first=first, second=second, same=same, name="lfw"), {}
+    fk.Verification(lfw, mirror=mirror, embed=model).on_epoch_end(0, logs)
+    assert logs == pytest.approx({f"lfw_{key}": value for key, value in wanted.items()})
+    assert fk.Verification(lfw, name="other").name == "other"
+    batches = [tf.data.Dataset.from_tensor_slices(x).batch(30) for x in (first, second)]
+    callback = fk.Verification(*batches, same=same, mirror=mirror)
+    assert (callback.name, callback.evaluate(model)) == ("verification", pytest.approx(wanted))
+
+
 def test_bad_input():
     x = np.ones((4, 2))
+    with pytest.raises(TypeError, match="either a Pairs alone, or first, second and same; got str"):
+        fk.Verification("lfw.bin")
+    with pytest.raises(ValueError, match=r"mirror needs images of shape .* got \(4, 2\)"):
+        fk.Verification(x, x, [1, 0, 1, 0], folds=2, mirror=True)
     with pytest.raises(ValueError, match="both true and false"):
         fk.Verification(x, x, [1, 1, 1, 1], folds=2)
     with pytest.raises(ValueError, match="10 folds need as many pairs, got 4"):

@@ -14,9 +14,12 @@ class Pairs:
         second: The other image, likewise.
         same: For each pair, whether it shows one identity.
         name: The set's name, such as `"lfw"`.
+        skipped: The pairs that were left out for an unreadable image: the reason for each, by its
+            place in its file.
     """
 
     first: np.ndarray
     second: np.ndarray
     same: np.ndarray
     name: str = "verification"
+    skipped: dict[str, str] = dataclasses.field(default_factory=dict)

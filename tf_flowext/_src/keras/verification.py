@@ -55,40 +55,56 @@ class Verification(keras.callbacks.Callback):
     They are logged as `<name>_auc` and so on. List this callback before any that monitors them.
 
     Args:
-        first: One side of each pair: anything that `model.predict` takes.
+        first: The `Pairs` of `datasets.load_pairs`, alone. Or one side of each pair: anything that
+            `model.predict` takes.
         second: The other side, in the same order.
         same: For each pair, whether it shows one identity.
+        mirror: Whether to add each mirrored image's embedding to the image's own before both are
+            normalised, as published figures do. The images must have their channels last.
         far: As for `verification_metrics`.
         folds: Likewise.
         embed: A model, or a function of `first` or `second`, that gives the embeddings. The default
             is the model that is training.
         batch_size: For `predict`, if the inputs are arrays.
         log_dir: If given, the metrics also go to TensorBoard, as the run `<log_dir>/<name>`.
-        name: Tells several sets of pairs apart.
+        name: Tells several sets of pairs apart. The default is the name of the `Pairs`, or else
+            `"verification"`.
     """
 
     def __init__(
         self,
         first: Any,
-        second: Any,
-        same: Any,
+        second: Any = None,
+        same: Any = None,
         *,
+        mirror: bool = False,
         far: Sequence[float] = _RATES,
         folds: int = 10,
         embed: Callable[[Any], Any] | None = None,
         batch_size: int = 128,
         log_dir: str | os.PathLike[str] | None = None,
-        name: str = "verification",
+        name: str | None = None,
     ) -> None:
         super().__init__()
         op = "Verification"
+        if second is None and same is None and hasattr(first, "same"):
+            name = getattr(first, "name", None) if name is None else name
+            first, second, same = first.first, first.second, first.same
+        elif second is None or same is None:
+            raise TypeError(
+                f"{op}: give either a Pairs alone, or first, second and same; got "
+                f"{', '.join(type(x).__name__ for x in (first, second, same) if x is not None)}"
+            )
         self.same, self.far = _checked(op, same, far, folds)
         for side in (first, second):
             if hasattr(side, "shape") and side.shape[0] != len(self.same):
                 raise ValueError(f"{op}: there are {len(self.same)} pairs, got shape {side.shape}")
+            if mirror:
+                _check_images(side)
         self.first, self.second, self.folds, self.embed = first, second, folds, embed
         self.batch_size = arguments.integer(op, "batch_size", batch_size, minimum=1)
-        self.log_dir, self.name = log_dir, name
+        self.log_dir, self.name = log_dir, "verification" if name is None else name
+        self.mirror = mirror
 
     def evaluate(self, model: Any) -> dict[str, float]:
         """The metrics of a model, or of a function that gives embeddings."""
@@ -103,6 +119,12 @@ class Verification(keras.callbacks.Callback):
             _write_scalars(os.path.join(self.log_dir, self.name), metrics, epoch)
 
     def _directions(self, model: Any, inputs: Any) -> np.ndarray:
+        rows = self._embeddings(model, inputs)
+        if self.mirror:
+            rows += self._embeddings(model, _mirrored(inputs))
+        return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+
+    def _embeddings(self, model: Any, inputs: Any) -> np.ndarray:
         if hasattr(model, "predict"):
             is_batched = isinstance(inputs, tf.data.Dataset)
             found = model.predict(inputs, None if is_batched else self.batch_size, verbose=0)
@@ -114,8 +136,22 @@ class Verification(keras.callbacks.Callback):
                 f"Verification: the embeddings must have shape ({len(self.same)}, features), got "
                 f"{shapes}; pass the network that makes them as embed"
             )
-        rows = np.asarray(found).astype(np.float64)
-        return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        return np.asarray(found).astype(np.float64)
+
+
+def _check_images(side: Any) -> None:
+    shape = getattr(getattr(side, "element_spec", side), "shape", None)
+    if shape is None or len(shape) != 4:
+        raise ValueError(
+            "Verification: mirror needs images of shape (pairs, height, width, channels), got "
+            f"{type(side).__name__ if shape is None else shape}"
+        )
+
+
+def _mirrored(images: Any) -> Any:
+    if isinstance(images, tf.data.Dataset):
+        return images.map(tf.image.flip_left_right)
+    return images[:, :, ::-1]
 
 
 def _checked(op: str, same: Any, far: Any, folds: Any) -> tuple[np.ndarray, list[float]]:
