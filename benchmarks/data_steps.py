@@ -65,7 +65,12 @@ def data_loader() -> Step:
     multiprocessing.current_process().daemon = False
     workers = len(os.sched_getaffinity(0))
     loader = torch.utils.data.DataLoader(
-        Faces(), BATCH, True, num_workers=workers, persistent_workers=True, multiprocessing_context="fork"
+        Faces(),
+        BATCH,
+        True,
+        num_workers=workers,
+        persistent_workers=True,
+        multiprocessing_context="fork",
     )
     return lambda: sum(1 for _ in loader)
 

@@ -9,7 +9,15 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.data import parts
-from tf_flowext._src.datasets import folders, label_lists, order, packed, pair_drawing, recordio, stream
+from tf_flowext._src.datasets import (
+    folders,
+    label_lists,
+    order,
+    packed,
+    pair_drawing,
+    recordio,
+    stream,
+)
 from tf_flowext._src.datasets.files import Files
 from tf_flowext._src.datasets.pairs import Pairs
 from tf_flowext._src.datasets.source import Source

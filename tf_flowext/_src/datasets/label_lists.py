@@ -121,7 +121,10 @@ def _by_headings(headings: list[str], path: int) -> _Columns | None:
         return None
     # One or two points are a box. Ten numbered columns, such as `lm0` to `lm9`, are landmarks.
     landmarks = [i for point in points for i in point] if len(points) == 5 else []
-    if not points and len(numbered := [i for i in others if headings[i][-1:].isdigit()]) >= _COORDINATES:
+    if (
+        not points
+        and len(numbered := [i for i in others if headings[i][-1:].isdigit()]) >= _COORDINATES
+    ):
         if len(numbered) > _COORDINATES:
             return None
         landmarks = numbered

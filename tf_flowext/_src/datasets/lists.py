@@ -28,7 +28,7 @@ def rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, list[str]]]:
     with open(path, encoding="utf-8-sig") as file:
         lines = _lines(path, file)
         head = list(itertools.islice(lines, _SAMPLED_LINES))
-        delimiter = _delimiter([re.sub('"[^"]*"', "", line) for _, line in head])
+        delimiter = _delimiter([re.sub('"[^"]*"', "field", line) for _, line in head])
         for number, line in itertools.chain(head, lines):
             try:
                 fields = _split(line, delimiter)
