@@ -1,10 +1,11 @@
-"""One epoch of a RecordIO file of JPEGs as shuffled batches, in three ways.
+"""One epoch of a RecordIO file of JPEGs as shuffled batches, beside its peers.
 
-A step is a whole epoch with its start, since a pipeline that was left open would read ahead during
-the other contestant's turn.
+A step is an epoch of 256 batches. Pipelines and workers stay open between steps, since a real epoch
+is too long for their start to count. Each reads a few batches ahead between its turns.
 """
 
 import io
+import itertools
 import os
 import struct
 import tempfile
@@ -28,19 +29,29 @@ def shuffled() -> Step:
     os.symlink(f"/proc/self/fd/{file.fileno()}", f"{folder.name}/train.rec")
     dataset = flow.datasets.load_identities(folder.name).dataset(BATCH, SIDE)
     # The step holds the file and the folder, which go when nothing does.
-    return lambda: (sum(1 for _ in dataset), file, folder)
+    epoch = _epochs(dataset)
+    return lambda: (epoch(), file, folder)
 
 
-def from_memory() -> Step:
-    """TensorFlow's decoder on the same files, with nothing to read, shuffle or check."""
+def from_memory(by_batch: bool) -> Step:
+    """TensorFlow's decoder on the same files, with nothing to read, shuffle or check.
+
+    Its threads take an image at a time, or with `by_batch` a batch.
+    """
     import tensorflow as tf
 
     def decode(data: Any) -> Any:
         return tf.io.decode_jpeg(data, 3, dct_method="INTEGER_ACCURATE")
 
-    dataset = tf.data.Dataset.from_tensor_slices(_jpegs()).map(decode, tf.data.AUTOTUNE)
-    dataset = dataset.batch(BATCH).prefetch(tf.data.AUTOTUNE)
-    return lambda: sum(1 for _ in dataset)
+    def decode_batch(files: Any) -> Any:
+        return tf.data.Dataset.from_tensor_slices(files).map(decode).batch(BATCH)
+
+    dataset = tf.data.Dataset.from_tensor_slices(_jpegs())
+    if by_batch:
+        dataset = dataset.batch(BATCH).interleave(decode_batch, num_parallel_calls=tf.data.AUTOTUNE)
+    else:
+        dataset = dataset.map(decode, tf.data.AUTOTUNE).batch(BATCH)
+    return _epochs(dataset.prefetch(2))
 
 
 def data_loader() -> Step:
@@ -73,6 +84,11 @@ def data_loader() -> Step:
         multiprocessing_context="fork",
     )
     return lambda: sum(1 for _ in loader)
+
+
+def _epochs(dataset: Any) -> Step:
+    batches = iter(dataset.repeat())
+    return lambda: sum(1 for _ in itertools.islice(batches, COUNT // BATCH))
 
 
 def _jpegs() -> list[bytes]:

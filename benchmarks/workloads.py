@@ -118,11 +118,14 @@ def _network(title: str, work: job_steps.Workload, share: float, is_cold: bool =
 
 
 def _recordio() -> Workload:
-    floor = Contestant("Decoding from memory", data_steps.from_memory, "tensorflow")
+    floors = [
+        Contestant(f"Decoding from memory, {way}", partial(data_steps.from_memory, x), "tensorflow")
+        for way, x in (("by the image", False), ("by the batch", True))
+    ]
     peers = [_pytorch(data_steps.data_loader, " `DataLoader`")]
-    goals = [Goal([floor], 1 / 0.8), Goal(peers, 1 / 1.5)]
+    goals = [Goal(floors, 1 / 0.8), Goal(peers, 1 / 1.5)]
     return Workload(
-        "Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, [floor], goals
+        "Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, floors, goals
     )
 
 

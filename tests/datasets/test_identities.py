@@ -12,6 +12,7 @@ import tensorflow as tf
 from PIL import Image
 
 from tests.data import files
+from tests.datasets import recordio_files
 from tf_flowext._src.cli.main import main
 from tf_flowext._src.datasets import alignment
 from tf_flowext.datasets import load_identities, load_images
@@ -126,6 +127,7 @@ def test_images_come_with_their_indices_and_a_batch_may_be_empty(people):
     assert photos.image_shapes(9) == [(13, 6), (8, 6)]
 
 
+@pytest.mark.thorough
 def test_a_lists_landmarks_align_its_images_also_when_packed(tmp_path):
     points = np.random.default_rng(0).uniform(0, 30, (2, 5, 2)).astype("f4")
     photo, rows = files.picture(30, 40), []
@@ -154,6 +156,17 @@ def test_the_first_releases_packed_folder_is_read_in_any_order(implementation):
     )
 
 
+def test_recordio_is_found_and_its_labels_are_kept_once(tmp_path):
+    pictures = [files.picture(4, 4, seed) for seed in range(3)]
+    encoded = [files.encoded(x) for x in pictures]
+    recordio_files.write(tmp_path, recordio_files.with_header([2, 2, 7], encoded))
+    found = load_identities(tmp_path)
+    assert found.names == ["2", "7"] and found._stream.labels is found._stream.source._labels
+    ((images, labels),) = found.dataset(3, 4, shuffle=False)
+    assert np.array_equal(images, pictures) and labels.numpy().tolist() == [0, 0, 1]
+
+
+@pytest.mark.thorough
 def test_records_with_no_manifest_may_have_gaps_empty_parts_and_bad_images(tmp_path):
     def record(data, label):
         return files.record(encoded=(files.BYTES, [data]), label=(files.INT64, [label]))

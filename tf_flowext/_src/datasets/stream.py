@@ -91,7 +91,12 @@ def spread(total: int, count: Any) -> np.ndarray:
 
 
 def shared(array: np.ndarray) -> tuple[tf.Tensor, np.ndarray]:
-    """`array` as a tensor, and a read-only view of that tensor to keep in place of `array`."""
+    """`array` as a tensor, and a read-only view of that tensor to keep in place of `array`.
+
+    An array that is such a view already is not copied again.
+    """
+    if isinstance(array.base, memoryview) and tf.is_tensor(array.base.obj):
+        return array.base.obj, array
     with tf.device("/device:CPU:0"):
         tensor = tf.constant(array)
     return tensor, np.asarray(memoryview(tensor))
