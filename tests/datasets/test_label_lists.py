@@ -65,9 +65,10 @@ def test_names_are_sorted_and_a_missing_first_image_is_no_heading(read):
         f"a/1.jpg;4;{POINTS.replace(' ', ';').replace('.', ',')}",
         f"index,path,{NAMED},score,label\n0,a/1.jpg,{POINTS.replace(' ', ',')},0.9,4",
         "path label x1 x2 x3 x4 x5 y1 y2 y3 y4 y5\na/1.jpg 4 1 3 5 7 9 2 4 6 8 10.5",
+        "y5 x5 y4 x4 y3 x3 y2 x2 y1 x1 label path\n10.5 9 8 7 6 5 4 3 2 1 4 a/1.jpg",
         f"path label {' '.join(f'lm{i}' for i in range(10))}\na/1.jpg 4 {POINTS}",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_landmarks(read, text):
     source = read(text)
@@ -89,13 +90,16 @@ def test_landmarks(read, text):
         ("a/1.jpg 1\na/1.jpg Ann Lée", "line 2: expected 2 fields, got 3"),
         ('a/1.jpg,1\nb/3,"Ann', "line 2: a quote is misplaced"),
         ("a/1.jpg,1.23457E+15", "line 1: the label .* rounded by a spreadsheet"),
+        ("a/1.jpg,1\nb/3,#N/A", "line 2: the label #N/A marks a missing value"),
+        ("a/1.jpg,1\nTotal,1", "line 2: this is a row of totals"),
+        (f"path,label,{NAMED.replace('end', 'eye2')}\na/1.jpg,1", "line 1: .* in that order, got"),
         ("c/1.jpg,1", "none of its 1 images exists, such as .*c/1.jpg on line 1"),
         (f"a/1.jpg 1 {POINTS}\nb/3 1", "line 2: expected 12 fields, got 2"),
         (f"a/1.jpg 1 {POINTS}px", "line 1: .* must be a number, got '10.5px'"),
         (f"a/1.jpg 1 {POINTS}\nb/3 1" + " -1" * 10, "line 2: the landmarks must be finite and not"),
         ("a/1.jpg;1" + ";1,234" * 10, "line 1: the comma in 1,234 may mark thousands"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_a_fault_names_the_file_and_the_line(read, text, complaint):
     with pytest.raises((ValueError, FileNotFoundError), match=f"list.txt.*{complaint}"):

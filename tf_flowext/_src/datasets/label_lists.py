@@ -88,7 +88,10 @@ def _layout(path: str, rows: Iterator[_Row]) -> tuple[_Columns, Iterator[_Row]]:
     line, fields = head[start]
     at = next(i for i, field in enumerate(fields) if is_image(field))
     headings = [re.sub(r"[\W_]", "", x.lower()) for x in head[start - 1][1]] if start else []
-    columns = _by_headings(headings, at) if len(headings) >= len(fields) else None
+    try:
+        columns = _by_headings(headings, at) if len(headings) >= len(fields) else None
+    except ValueError as error:
+        raise ValueError(f"{path}, line {head[start - 1][0]}: {error}") from None
     if not columns and at and not os.path.isfile(_located(folder, fields[at])):
         whole = " ".join(fields[: at + 1])
         if os.path.isfile(_located(folder, whole)):
@@ -117,8 +120,14 @@ def _by_headings(headings: list[str], path: int) -> _Columns | None:
     # Other headings end in these letters too, such as `index`, so a coordinate needs its partner.
     partners = {re.sub(r"y(\d?)$", r"x\1", headings[i]): i for i in ys}
     points = [(i, partners[headings[i]]) for i in xs if headings[i] in partners]
-    if len(points) not in (0, 1, 2, 5):
-        return None
+    points.sort(key=lambda point: re.findall(r"\d", headings[point[0]]))
+    is_misplaced = any("nose" in headings[x] for x, _ in points[:2] + points[3:])
+    is_misplaced |= any("eye" in headings[x] for x, _ in points[2:])
+    if len(points) > 2 and (len(points) != 5 or is_misplaced):
+        raise ValueError(
+            "expected the landmarks of two eyes, the nose and two corners of the mouth, in that "
+            f"order, got {', '.join(headings[x] for x, _ in points)}"
+        )
     # One or two points are a box. Ten numbered columns, such as `lm0` to `lm9`, are landmarks.
     landmarks = [i for point in points for i in point] if len(points) == 5 else []
     if (
@@ -127,7 +136,7 @@ def _by_headings(headings: list[str], path: int) -> _Columns | None:
     ):
         if len(numbered) > _COORDINATES:
             return None
-        landmarks = numbered
+        landmarks = sorted(numbered, key=lambda i: (len(headings[i]), headings[i]))
     return _Columns(path, label, landmarks, max(path, label, *landmarks) + 1, len(headings))
 
 
@@ -148,12 +157,18 @@ def _fitted(fields: list[str], columns: _Columns) -> list[str]:
             fields = [*fields[: columns.path], " ".join(pieces), *fields[end:]]
     if not columns.least <= len(fields) <= columns.most:
         raise ValueError(f"expected {columns.most} fields, got {len(fields)}: {fields!r:.200}")
+    if fields[columns.path : columns.path + 1] in (["Total"], ["TOTAL"], ["Sum"]):
+        raise ValueError("this is a row of totals, not an image; remove it")
     if not (fields[columns.path] and fields[columns.label]):
         raise ValueError(f"the path or the label is empty in {fields!r:.200}")
     return fields
 
 
 def _name(label: str) -> str:
+    if re.fullmatch(r"NaN|-?inf|[Nn]/[Aa]|<NA>|NULL|#N/A|#[A-Z/0]+[!?]", label):
+        raise ValueError(
+            f"the label {label} marks a missing value; label the image or remove the row"
+        )
     if re.fullmatch(r"[0-9]\.[0-9]+E\+[0-9]+", label):
         raise ValueError(
             f"the label {label} has been rounded by a spreadsheet, which merges identities; "
