@@ -3,6 +3,17 @@
 import numpy as np
 from sklearn.metrics import roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
+from sklearn.model_selection import KFold
+
+
+def fold_accuracy(scores, same):
+    distances, accuracies, thresholds = 2 - 2 * scores, [], []
+    for rest, fold in KFold(10).split(scores):
+        grid = np.arange(0, 4, 0.01)
+        best = max(grid, key=lambda t, rest=rest: np.mean((distances[rest] < t) == same[rest]))
+        accuracies.append(np.mean((distances[fold] < best) == same[fold]))
+        thresholds.append(1 - best / 2)
+    return np.mean(accuracies), np.std(accuracies), np.mean(thresholds)
 
 
 def tar_at_nearest_far(scores, same, rates):

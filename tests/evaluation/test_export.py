@@ -43,7 +43,8 @@ RUNNERS = {"onnx": run_onnx, "saved_model": run_saved_model, "tflite": run_tflit
 
 @pytest.mark.quick("mixed_float16-True")
 @pytest.mark.parametrize(
-    ("precision", "is_unit"), [("float32", False), ("mixed_float16", True), ("mixed_bfloat16", False)]
+    ("precision", "is_unit"),
+    [("float32", False), ("mixed_float16", True), ("mixed_bfloat16", False)],
 )
 def test_every_format_gives_the_float32_embeddings(precision, is_unit, tmp_path, capsys):
     shape = (9, 12, 3)

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_curve
 from sklearn.metrics.pairwise import cosine_similarity
-from sklearn.model_selection import KFold
 from sklearn.preprocessing import normalize
 
 from tests.evaluation import reference
@@ -57,13 +56,7 @@ def test_the_roc_needs_little_more_than_one_copy_of_the_scores(monkeypatch):
 @pytest.mark.parametrize(("count", "decimals"), [(10, 9), (127, 9), (200, 2)])
 def test_fold_accuracy_follows_the_published_loop(count, decimals):
     scores, same = scored(count, decimals)
-    distances, accuracies, thresholds = 2 - 2 * scores, [], []
-    for rest, fold in KFold(10).split(scores):
-        grid = np.arange(0, 4, 0.01)
-        best = max(grid, key=lambda t, rest=rest: np.mean((distances[rest] < t) == same[rest]))
-        accuracies.append(np.mean((distances[fold] < best) == same[fold]))
-        thresholds.append(1 - best / 2)
-    expected = np.mean(accuracies), np.std(accuracies), np.mean(thresholds)
+    expected = reference.fold_accuracy(scores, same)
     assert evaluation.fold_accuracy(scores, same) == pytest.approx(expected, abs=1e-12)
 
 

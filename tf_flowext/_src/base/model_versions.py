@@ -13,4 +13,4 @@ def under(root: Path) -> dict[int, Path]:
 
 def following(root: Path) -> int:
     """The number of the next version. `root` need not exist."""
-    return 1 + max(under(root) if root.is_dir() else (), default=0)
+    return 1 + max((int(x.name) for x in root.glob("*") if x.name.isdecimal()), default=0)

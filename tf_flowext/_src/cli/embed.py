@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace) -> None:
 
 def _embed(options: argparse.Namespace) -> list[str]:
     """Does the work, and gives the lines to print."""
-    from tf_flowext._src.datasets.files import load_images
+    from tf_flowext._src.datasets.unlabelled import load_images
     from tf_flowext._src.evaluation import exporting, neighbours
 
     if out := options.out:
@@ -67,13 +67,17 @@ def _embed(options: argparse.Namespace) -> list[str]:
     arrays: dict[str, Any] = {"paths": paths, "embeddings": rows, "skipped": skipped}
     lines = [f"images: {len(paths):,} embedded, {len(skipped):,} skipped"]
     if gallery is not None:
-        known, known_rows, lost = _embedded(model, gallery, options.gallery, mirror, options.batch_size)
+        known, known_rows, lost = _embedded(
+            model, gallery, options.gallery, mirror, options.batch_size
+        )
         best, cosines = (each[:, 0] for each in neighbours.nearest(rows, known_rows))
         # Rounding can take a cosine past -1, which as a threshold must accept everything.
         cosines = cosines.clip(-1, 1)
         matches = np.where(is_match := cosines >= threshold, known[best], "")
         arrays |= {"matches": matches, "cosines": cosines, "threshold": threshold}
-        shown = zip(paths, (x or "none" for x in matches), map("{:6.3f}".format, cosines), strict=True)
+        shown = zip(
+            paths, (x or "none" for x in matches), map("{:6.3f}".format, cosines), strict=True
+        )
         lines = [
             table(("image", "match", "cosine"), shown),
             *lines,
@@ -96,7 +100,13 @@ def _threshold(options: argparse.Namespace, model: "Model", mirror: bool) -> tup
     try:
         found = thresholds.read(model, mirror)
     except thresholds.Unusable as reason:
-        words = ["tf-flowext", "evaluate", options.model, "DATA", *["--no-mirror"] * options.no_mirror]
+        words = [
+            "tf-flowext",
+            "evaluate",
+            options.model,
+            "DATA",
+            *["--no-mirror"] * options.no_mirror,
+        ]
         for name in ("backbone", "size"):
             words += [f"--{name}={value}"] if (value := vars(options)[name]) else []
         raise ValueError(

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from tf_flowext._src.cli import models
+from tf_flowext._src.datasets import pair_drawing
 from tf_flowext._src.datasets.identities import load_identities
 from tf_flowext._src.datasets.pair_files import load_pairs
 from tf_flowext._src.evaluation import curves, embedding, ijb, ijb_files, neighbours, thresholds
@@ -103,15 +104,17 @@ class _Scorer:
                 f"readable images of {len(counts):,}"
             )
         self._require_finite(rows, path)
-        first, second, same = _drawn_pairs(labels)
-        cosines = np.einsum("ij,ij->i", embedding.unit(rows)[first], rows[second])
+        drawn = pair_drawing.draw(labels, _DRAWN_PAIRS // 2, np.random.RandomState(0))
+        # The two kinds take turns, so that each fold has both.
+        first, second = (embedding.unit(rows[x]) for x in drawn.swapaxes(0, 1).reshape(-1, 2).T)
+        cosines, same = np.einsum("ij,ij->i", first, second), np.arange(len(first)) % 2 == 0
         return {
             "name": Path(os.path.abspath(path)).name,
             "identities": len(counts),
             "images": len(rows),
             "skipped": data.num_examples - len(rows),
             **neighbours.retrieval_metrics(rows, labels),
-            **_verification(cosines, same),
+            **(_verification(cosines, same) if len(same) >= _FOLDS else {}),
         }
 
     def ijb(self, path: Path) -> dict[str, Any]:

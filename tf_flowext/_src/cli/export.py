@@ -13,7 +13,12 @@ def add_to(commands: Any) -> None:
     summary = "write a network as ONNX, a SavedModel or TensorFlow Lite"
     add = parsing.command(commands, "export", summary, _run)
     models.add_model(add, runs_it=False)
-    add("--onnx", type=Path, metavar="FILE", help="channels first, as the insightface package loads it")
+    add(
+        "--onnx",
+        type=Path,
+        metavar="FILE",
+        help="channels first, as the insightface package loads it",
+    )
     add("--saved-model", type=Path, metavar="DIR", help="add the next numbered version there")
     add("--tflite", type=Path, metavar="FILE", help="for TensorFlow Lite (LiteRT)")
     add("--normalize", action="store_true", help="give embeddings of length 1")

@@ -9,7 +9,19 @@ from pathlib import Path
 
 from tf_flowext._src.base import arguments
 from tf_flowext._src.base.version import __version__
-from tf_flowext._src.cli import build_cuda, checkpoint, embed, evaluate, export, info, ofrecord, parsing, run, trt, worker
+from tf_flowext._src.cli import (
+    build_cuda,
+    checkpoint,
+    embed,
+    evaluate,
+    export,
+    info,
+    ofrecord,
+    parsing,
+    run,
+    trt,
+    worker,
+)
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 

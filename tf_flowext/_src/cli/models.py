@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -24,11 +25,24 @@ def add_model(add: Callable[..., Any], *, runs_it: bool) -> None:
     """Adds the arguments that name a model, and if the command `runs_it` on images, that say how."""
     onnx = "an .onnx file, " * runs_it
     add("model", metavar="MODEL", help=f"a run, a .keras file, {onnx}or arcface_torch's weights")
-    add("--backbone", metavar="NAME", help="the network of arcface_torch's weights: r18 to r200, or mbf")
+    add(
+        "--backbone",
+        metavar="NAME",
+        help="the network of arcface_torch's weights: r18 to r200, or mbf",
+    )
     add("--size", type=at_least(1), help="the side of an image, if the model does not fix it")
     if runs_it:
-        add("--no-mirror", action="store_true", help="do not add the embedding of each image's mirror")
-        add("--batch-size", type=at_least(1), default=64, help="images at once (default: %(default)s)")
+        add(
+            "--no-mirror",
+            action="store_true",
+            help="do not add the embedding of each image's mirror",
+        )
+        add(
+            "--batch-size",
+            type=at_least(1),
+            default=64,
+            help="images at once (default: %(default)s)",
+        )
 
 
 @contextlib.contextmanager
@@ -42,7 +56,7 @@ def reporting(command: str) -> Iterator[None]:
         if isinstance(error, tf.errors.ResourceExhaustedError):
             text = f"out of memory; try a smaller --batch-size. {text}"
         # The command's name takes the place of the Python function's.
-        text = re.sub(r"^(evaluation|datasets)\.\w+: ", "", " ".join(text.split()))
+        text = re.sub(r"^(evaluation\.|load_)\w+: ", "", " ".join(text.split()))
         raise CommandError(f"{command}: {text:.{_LONGEST_ERROR}}") from error
 
 
@@ -63,7 +77,13 @@ def check_crops(model: "Model", images: Any) -> None:
     """Warns if `model` is a face network, and `images` do not look like aligned crops."""
     from tf_flowext._src.applications import crops
 
-    crops.check_crops(model.network, images.image_shapes(_SAMPLED_SHAPES))
+    shapes = images.image_shapes(_SAMPLED_SHAPES)
+    # Python would add our file's name and a line of its code.
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        crops.check_crops(model.network, shapes)
+    for warning in caught:
+        print(f"tf-flowext: {warning.message}", file=sys.stderr)
 
 
 def show(text: str) -> None:

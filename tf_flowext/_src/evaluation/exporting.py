@@ -107,7 +107,9 @@ class _Source:
         if not isinstance(model, models.Model):
             raise TypeError(f"{_OP}: model must be a Keras model or a path, got {model!r:.80}")
         if model.network is None:
-            raise ValueError(f"{_OP}: {model.path} is already an export; give the model it came from")
+            raise ValueError(
+                f"{_OP}: {model.path} is already an export; give the model it came from"
+            )
         if model.path.resolve() in map(Path.resolve, targets.values()):
             raise ValueError(f"{_OP}: the export would replace the model itself, {model.path}")
         return cls(model.network, model.shape, model.mirror, normalize)

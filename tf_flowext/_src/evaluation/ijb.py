@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.datasets.files import load_images
+from tf_flowext._src.datasets.unlabelled import load_images
 from tf_flowext._src.evaluation import embedding
 from tf_flowext._src.evaluation.ijb_files import IJB
 

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.applications.networks import BACKBONES
 from tf_flowext._src.base import arguments, signatures
 from tf_flowext._src.evaluation import embedding, precision
 from tf_flowext._src.keras.head.model import PartialFCModel
@@ -149,9 +150,8 @@ def _run_settings(file: Path) -> dict[str, Any]:
 def _from_keras(file: Path) -> Any:
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{_OP}: {file} is not a .keras file, or is cut short")
-    # These register the classes that the file may name.
-    for module in ("tf_flowext.keras", "tf_flowext.applications"):
-        importlib.import_module(module)
+    # This registers our layers, which the file may name.
+    importlib.import_module("tf_flowext.keras")
     try:
         return keras.models.load_model(str(file), compile=False)
     except Exception as error:  # A layer's own code may raise anything.
@@ -159,13 +159,11 @@ def _from_keras(file: Path) -> Any:
         while cause.__context__:
             cause = cause.__context__
         raise ValueError(
-            f"{_OP}: Keras {keras.__version__} cannot load {file}: {str(cause):.300}"
+            f"{_OP}: Keras {keras.__version__} cannot load {file}: {cause!s:.300}"
         ) from error
 
 
 def _from_torch(file: Path, backbone: str | None, size: int) -> Any:
-    from tf_flowext._src.applications.backbones import BACKBONES
-
     if backbone is None:
         raise ValueError(
             f"{_OP}: {file} is not a run, a .keras file or an .onnx file. If it has arcface_torch's "
@@ -195,7 +193,9 @@ def _fixed(op: str, name: str, declared: tuple[Any, ...], size: Any) -> tuple[in
     if size is not None:
         size = arguments.integer(op, "size", size, minimum=1)
         if {height, width} - {None, size}:
-            raise ValueError(f"{op}: {name} takes images of {height} x {width}, got the size {size}")
+            raise ValueError(
+                f"{op}: {name} takes images of {height} x {width}, got the size {size}"
+            )
         height = width = size
     if height is None or width is None:
         raise ValueError(f"{op}: {name} does not say how large its images are; give their size")

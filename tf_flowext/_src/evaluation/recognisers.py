@@ -56,7 +56,9 @@ class Recogniser:
         except Exception as error:  # The runtime's errors share no narrower base.
             raise ValueError(f"{self._who} does not load as an ONNX model: {error}") from error
         inputs, outputs = self._session.get_inputs(), self._session.get_outputs()
-        sizes = [x if isinstance(x, int) and x > 0 else None for x in inputs[0].shape] if inputs else []
+        sizes = (
+            [x if isinstance(x, int) and x > 0 else None for x in inputs[0].shape] if inputs else []
+        )
         is_images = len(sizes) == 4 and sizes[1] in (1, 3) and inputs[0].type in _INPUT_TYPES
         if len(inputs) != 1 or len(outputs) != 1 or not is_images:
             raise ValueError(

@@ -86,7 +86,12 @@ def save(
 
 
 def save_graph(
-    op: str, root: Path, name: str, version: int, graph: Graph, check: Callable[[Path], None] | None = None
+    op: str,
+    root: Path,
+    name: str,
+    version: int,
+    graph: Graph,
+    check: Callable[[Path], None] | None = None,
 ) -> None:
     """Writes `<root>/<version>` with one graph, unless `check` raises for the finished draft."""
     weights, key = _Weights(), manifest.DEFAULT_KEY
