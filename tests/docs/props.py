@@ -8,6 +8,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests.evaluation import networks
 from tests.ops.user_library import build_times
 from tests.tensorrt.graphs import needs_segmenter
 
@@ -20,6 +21,10 @@ def faces():
         path.write_bytes(
             tf.io.encode_png(random.integers(256, size=(20, 16, 3), dtype="u1")).numpy()
         )
+
+
+def trained():
+    networks.write_run(Path("trained"), networks.network())
 
 
 def checkpoint():
@@ -39,7 +44,13 @@ def models():
 
 
 # Each is made if the code that runs mentions it.
-PROPS = {"faces/": faces, "snapshot/": checkpoint, "saved_model/": models, "times.so": build_times}
+PROPS = {
+    "faces/": faces,
+    "trained/": trained,
+    "snapshot/": checkpoint,
+    "saved_model/": models,
+    "times.so": build_times,
+}
 
 
 def provide(code):

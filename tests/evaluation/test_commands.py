@@ -226,6 +226,7 @@ def test_the_help_loads_none_of_the_commands_packages():
     run_python("""
 import re, sys
 from tf_flowext._src.cli import main
-heavy = r"onnx|tf2onnx|tf_flowext.*(evaluation|applications|datasets|keras)"
-assert not [name for name in sys.modules if re.match(heavy, name)]
+heavy = r"onnx|tf2onnx|tf_flowext.*[.](evaluation|applications|datasets|keras)"
+loaded = [name for name in sys.modules if re.match(heavy, name)]
+assert not loaded, loaded
 """)

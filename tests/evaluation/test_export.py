@@ -69,6 +69,8 @@ def test_onnx_has_what_insightface_looks_for(tmp_path):
     assert [x.shape for x in session.get_outputs()] == [["batch", 6]]
     # With both of these, the package feeds 0 to 255.
     assert {"Sub", "Mul"} <= {node.name[:3] for node in names}
+    kinds = [node.op_type for node in onnx.load(path).graph.node]
+    assert "PRelu" in kinds and "Relu" not in kinds and kinds.count("Transpose") <= 1
     images = pictures(2, (112, 112, 3))
     assert_close(run_onnx(path, images), model(images))
     assert_close(evaluation.load_model(path)(images), model(images))

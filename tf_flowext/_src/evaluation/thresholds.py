@@ -1,4 +1,4 @@
-"""The file beside a model that keeps the threshold `evaluate` found. docs/evaluating.md has its format."""
+"""Keeps the threshold that `evaluate` found beside its model. docs/evaluating.md has the format."""
 
 import dataclasses
 import json

@@ -1,6 +1,7 @@
 """ONNX forms for the TensorFlow ops that tf2onnx lacks, or converts wrongly."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -130,6 +131,8 @@ def rewrite(graph: Any, nodes: list[Any]) -> list[Any]:
             # tf2onnx makes the limit int64 in place, though a loop variable may be the same node.
             limit = node.inputs[1].get_tensor_value(as_list=False)
             graph.replace_input(node, node.input[1], _Builder(graph, node).constant(limit), 1)
+        elif node.type in ("Add", "AddV2"):
+            _fuse_prelu(graph, node)
     for node in nodes:
         if node.type in _FORMS and (
             result := _FORMS[node.type](_Builder(graph, node), *node.input)
@@ -137,6 +140,34 @@ def rewrite(graph: Any, nodes: list[Any]) -> list[Any]:
             node.type = "Identity"
             graph.replace_inputs(node, [result])
     return graph.get_nodes()
+
+
+def _fuse_prelu(graph: Any, add: Any) -> None:
+    """Keras spells PReLU as `relu(x) + -slope * relu(-x)`: five passes, where ONNX has one op."""
+    for positive, product in itertools.permutations(add.inputs):
+        if not (_is(positive, "Relu") and _is(product, "Mul")):
+            continue
+        for factor, negative in itertools.permutations(product.inputs):
+            if not (
+                _is(factor, "Const") and _is(negative, "Relu") and _is(negative.inputs[0], "Neg")
+            ):
+                continue
+            x, slope = positive.input[0], -factor.get_tensor_value(as_list=False)
+            shape = graph.get_shape(x)
+            if negative.inputs[0].input[0] != x or slope.dtype != np.float32 or not shape:
+                continue
+            # PRelu cannot broadcast `x`.
+            sizes = zip(slope.shape[::-1], shape[::-1], strict=False)
+            if slope.ndim <= len(shape) and all(own in (1, size) for own, size in sizes):
+                slope = np.reshape(slope, (1,) * (len(shape) - slope.ndim) + slope.shape)
+                result = _Builder(graph, positive)("PRelu", x, slope)
+                add.type = "Identity"
+                graph.replace_inputs(add, [result])
+                return
+
+
+def _is(node: Any, kind: str) -> bool:
+    return node is not None and node.type == kind
 
 
 def _order_by_floats(graph: Any, top_k: Any) -> None:
