@@ -124,10 +124,18 @@ def keras_ops(work: Workload, xla: bool) -> Step:
 def pytorch(work: Workload, by_rows: bool) -> Step:
     """PyTorch with its stock optimizer, or updating the sampled rows by hand as InsightFace does."""
     import torch
-    from torch.nn import functional
 
+    train = pytorch_head(work, by_rows)
     embeddings, labels = map(torch.from_numpy, work.data())
     embeddings.requires_grad_()
+    return lambda: train(embeddings, labels)
+
+
+def pytorch_head(work: Workload, by_rows: bool) -> Callable[[Any, Any], float]:
+    """A function of embeddings and labels that backpropagates their loss and updates the centers."""
+    import torch
+    from torch.nn import functional
+
     centers = torch.empty(work.classes, work.features).normal_(std=0.01).requires_grad_(not by_rows)
     velocity = torch.zeros_like(centers) if by_rows else None
     optimizer = (
@@ -136,7 +144,7 @@ def pytorch(work: Workload, by_rows: bool) -> Step:
         else torch.optim.SGD([centers], RATE, MOMENTUM, weight_decay=DECAY, fused=True)
     )
 
-    def train() -> float:
+    def train(embeddings: Any, labels: Any) -> float:
         used, targets = centers, labels
         if work.sampled < work.classes:
             priority = torch.rand(work.classes).index_fill_(0, labels, 2)

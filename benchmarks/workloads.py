@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import head_chain, head_steps, job_steps, kernel_steps
+from benchmarks import face_steps, head_chain, head_steps, job_steps, kernel_steps
 from benchmarks.turns import Contestant
 
 OURS = "tf_flowext"
@@ -117,6 +117,17 @@ def _network(title: str, work: job_steps.Workload, share: float, is_cold: bool =
     return Workload(title, ours, peers, [], [Goal(keras, share)], is_cold=is_cold)
 
 
+def _whole_step(title: str, work: face_steps.Workload) -> Workload:
+    # Where classes are sampled, updating only their rows is PyTorch at its best.
+    step = partial(face_steps.pytorch, work, by_rows=work.head.sample_rate < 1)
+    peers = [
+        _pytorch(partial(step, channels_last=False)),
+        _pytorch(partial(step, channels_last=True), ", channels last"),
+    ]
+    ours = _flow(partial(face_steps.keras_model, work), one_dnn=True)
+    return Workload(f"Whole step, {title}", ours, peers, [], [Goal(peers, 1)])
+
+
 _ALL, _SAMPLED = head_steps.Workload(100_000, 1), head_steps.Workload(1_000_000, 0.1)
 _varied = partial(dataclasses.replace, _ALL)
 
@@ -141,4 +152,6 @@ WORKLOADS = {
     "tiny": _network("Tiny train job", job_steps.TINY, 0.45),
     "convnet": _network("Convnet step", job_steps.CONVNET, 0.85),
     "resnet": _network("ResNet-50, build and first step", job_steps.RESNET50, 1, is_cold=True),
+    "r18": _whole_step("r18 and 100,000 classes", face_steps.R18),
+    "mbf": _whole_step("mbf and 10% of 1,000,000 classes", face_steps.MBF),
 }

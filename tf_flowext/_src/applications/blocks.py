@@ -17,6 +17,11 @@ def layer_name(module: str) -> str:
     return module.replace(".", "_")
 
 
+def module_name(layer: str) -> str:
+    """The name of the PyTorch module that a layer stands for."""
+    return layer.replace("_", ".").replace("conv.sep", "conv_sep")
+
+
 def normal(deviation: float) -> Any:
     """A normal initializer with mean 0, not truncated."""
     return keras.initializers.RandomNormal(0.0, deviation)

@@ -134,6 +134,8 @@ def _network(
         )
     shape = arguments.integers(op, "input_shape", input_shape, minimum=1)
     embedding_size = arguments.integer(op, "embedding_size", embedding_size, minimum=1)
+    if not isinstance(weights, str | os.PathLike | None):
+        raise TypeError(f"{op}: weights must be None or a file's path, got {weights!r}")
     path = None if weights is None else arguments.local_path(op, "weights", weights)
     if path is not None and not path.is_file():
         raise FileNotFoundError(f"{op}: weights must be None or a file, and {path} is not a file")

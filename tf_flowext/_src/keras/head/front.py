@@ -1,5 +1,6 @@
 """What `tf_flowext.PartialFC` and its Keras layer share: the options, the centers and the step."""
 
+import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.head import calling, stored
+from tf_flowext._src.head import arcface_torch, calling, stored
 from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.state import State
@@ -55,6 +56,7 @@ class Front(tf_seams.SavedModelChildren):
 
     name: str
     trainable: bool
+    build: Callable[[Any], None]
 
     def _start(self, config: HeadConfig, dtype: tf.DType) -> None:
         path = f"{self.name}/centers"
@@ -137,6 +139,19 @@ class Front(tf_seams.SavedModelChildren):
         rows = step.shard_gradient(state, given[0]) if given else None
         pairs = None if others is None else list(others)
         step.apply(settings, {state: rows}, pairs, [rows.values] if rows else [])
+
+    def load_arcface_torch(self, folder: str | os.PathLike[str]) -> None:
+        """Replaces the centers with those that arcface_torch saved, from any number of GPUs.
+
+        This builds the head if need be. The optimizer's state is not read.
+
+        Args:
+            folder: The output of a run, with a file for each rank: `checkpoint_gpu_0.pt`,
+                `softmax_fc_gpu_0.pt`, `rank_0_softmax_weight.pt` or `rank:0_softmax_weight.pt`.
+        """
+        centers = arcface_torch.centers(folder, self._state.config)
+        self.build((None, centers.shape[1]))
+        self.centers.assign(centers.astype(self._state.dtype.as_numpy_dtype, copy=False))
 
     @property
     def centers(self) -> Any:
