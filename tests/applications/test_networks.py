@@ -13,6 +13,7 @@ import tf_flowext as flow
 from tests.applications import reference
 from tests.applications.torch_writer import save
 from tests.support import run_python
+from tf_flowext._src.keras.normalization import NativeBatchNormalization
 from tf_flowext.applications import BACKBONES, IResNet18, MobileFaceNet, SmallNet, check_crops
 
 # The sides meet a stride of 2 as even and even, even and odd, and odd and odd.
@@ -143,17 +144,40 @@ def test_small_net_takes_any_size(shape):
 
 @pytest.mark.quick("small")
 @pytest.mark.parametrize("kind", KINDS)
-def test_is_saved_as_stock_layers(tmp_path, kind):
+def test_is_saved_and_loaded(tmp_path, kind):
     network = BACKBONES[kind](SHAPE, FEATURES)
     expected = np.asarray(network(IMAGES))
     network.save(str(tmp_path / "a.keras"))
     network.save_weights(str(tmp_path / "a.weights.h5"))
     with zipfile.ZipFile(tmp_path / "a.keras") as archive:
         layers = json.loads(archive.read("config.json"))["config"]["layers"]
-    assert {layer["module"] for layer in layers} == {"keras.layers"}
+    ours = {layer["class_name"] for layer in layers if layer["module"] != "keras.layers"}
+    assert ours == ({"NativeBatchNormalization"} if kind == "r18" else set())
     assert_same_embeddings(keras.models.load_model(str(tmp_path / "a.keras"))(IMAGES), expected)
     for name in "a.keras", "a.weights.h5":
         assert_same_embeddings(BACKBONES[kind](SHAPE, FEATURES, tmp_path / name)(IMAGES), expected)
+
+
+@pytest.mark.parametrize("is_traced", [False, True])
+@pytest.mark.parametrize("options", [{}, {"scale": False}, {"axis": 1}, {"trainable": False}])
+def test_the_native_batch_norm_trains_as_that_of_keras(options, is_traced):
+    x, upstream = (tf.constant(each / 50) for each in (IMAGES[:2, :3], IMAGES[2:, :3]))
+
+    def results(kind):
+        layer = kind(momentum=0.9, epsilon=1e-5, beta_initializer="ones", **options)
+        layer(x)
+
+        def step():
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = layer(x, training=True)
+            return [y, *tape.gradient(y, [x, *layer.trainable_weights], upstream)]
+
+        return [*(tf.function(step) if is_traced else step)(), *layer.get_weights(), layer(x)]
+
+    kinds = NativeBatchNormalization, keras.layers.BatchNormalization
+    for actual, expected in zip(*map(results, kinds), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
 def assert_trains(kind, xla=False):

@@ -60,9 +60,13 @@ def test_reads_a_big_endian_file(tmp_path):
         (View(GRID.ravel(), 0, (2, 2), (1,)), "strides are damaged"),
         (b"cos\ngetcwd\n)R", "os.getcwd"),
         (b"K\x01Q", "other than a whole storage"),
+        (b"Nr\xff\xff\xff\x7f", "skips to memo 2147483647"),
+        (b"\x8e" + (1 << 40).to_bytes(8, "little"), "expected 1099511627776 bytes"),
+        (b"})" + b"\x85" * 1_000_000 + b"Ns", "a tuple of over 1000 items"),
+        (b"})" + b"2\x86" * 100 + b"Ns", "a tuple of over 1000 items"),
         (b"N" * torch_files.MAX_PICKLE_BYTES, f"the limit is {torch_files.MAX_PICKLE_BYTES}"),
     ],
-    ids=range(9),
+    ids=range(13),
 )
 def test_refuses_by_name(tmp_path, content, message):
     with pytest.raises(ValueError, match=f"test: cannot read .*a.pt.*{message}"):

@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from tf_flowext._src.keras.normalization import NativeBatchNormalization
+
 # Keras's symbolic tensor, whose class depends on the version.
 Node = Any
 
@@ -67,11 +69,10 @@ def depthwise(x: Node, module: str, stride: int, initializer: Any, multiplier: i
     )(x)
 
 
-def norm(x: Node, module: str, **options: Any) -> Node:
-    """Batch norm over the last axis."""
-    return keras.layers.BatchNormalization(
-        momentum=_MOMENTUM, epsilon=_EPSILON, name=layer_name(module), **options
-    )(x)
+def norm(x: Node, module: str, *, native: bool = False, **options: Any) -> Node:
+    """Batch norm over the last axis. `native` trains faster on a CPU, but is not a stock layer."""
+    kind = NativeBatchNormalization if native else keras.layers.BatchNormalization
+    return kind(momentum=_MOMENTUM, epsilon=_EPSILON, name=layer_name(module), **options)(x)
 
 
 def prelu(x: Node, module: str) -> Node:

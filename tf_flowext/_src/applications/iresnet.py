@@ -15,11 +15,11 @@ _DEVIATION = 0.1
 def embed(depths: Sequence[int], x: Node, embedding_size: int) -> Node:
     """The embeddings of scaled images, through `depths[i]` blocks in stage `i`."""
     x = _conv(x, "conv1", _WIDTHS[0], 3, 1)
-    x = blocks.prelu(blocks.norm(x, "bn1"), "prelu")
+    x = blocks.prelu(_norm(x, "bn1"), "prelu")
     for stage, (width, depth) in enumerate(zip(_WIDTHS, depths, strict=True), 1):
         for index in range(depth):
             x = _block(x, f"layer{stage}.{index}", width, stride=1 if index else 2)
-    x = blocks.norm(x, "bn2")
+    x = _norm(x, "bn2")
     limit = 1 / math.sqrt(math.prod(x.shape[1:]))
     x = blocks.dense(
         x,
@@ -32,14 +32,19 @@ def embed(depths: Sequence[int], x: Node, embedding_size: int) -> Node:
 
 
 def _block(x: Node, module: str, width: int, stride: int) -> Node:
-    y = _conv(blocks.norm(x, f"{module}.bn1"), f"{module}.conv1", width, 3, 1)
-    y = blocks.prelu(blocks.norm(y, f"{module}.bn2"), f"{module}.prelu")
-    y = blocks.norm(_conv(y, f"{module}.conv2", width, 3, stride), f"{module}.bn3")
+    y = _conv(_norm(x, f"{module}.bn1"), f"{module}.conv1", width, 3, 1)
+    y = blocks.prelu(_norm(y, f"{module}.bn2"), f"{module}.prelu")
+    y = _norm(_conv(y, f"{module}.conv2", width, 3, stride), f"{module}.bn3")
     if stride > 1:
         x = _conv(x, f"{module}.downsample.0", width, 1, stride)
-        x = blocks.norm(x, f"{module}.downsample.1")
+        x = _norm(x, f"{module}.downsample.1")
     return blocks.add(y, x, module)
 
 
 def _conv(x: Node, module: str, width: int, size: int, stride: int) -> Node:
     return blocks.conv(x, module, width, size, stride, blocks.normal(_DEVIATION))
+
+
+def _norm(x: Node, module: str) -> Node:
+    # Keras 3's own batch norm makes a step on a CPU a fifth longer.
+    return blocks.norm(x, module, native=True)

@@ -213,8 +213,9 @@ class BatchNormAddRelu(_Normalization):
             checks.with_shape(op, "addend", tf.cast(addend, dtype), checks.shape_of(x), "x")
             for addend in addends
         ]
-        if training and (route := self._kernel_route(x, mask)) is not dispatch.Route.COMPOSITE:
-            return self._on_kernel(route, x, addends)
+        route = _kernel_route(op, self.norm, x, mask) if training else dispatch.Route.COMPOSITE
+        if route is not dispatch.Route.COMPOSITE:
+            return _on_kernel(self.norm, route, x, addends, relu=True)
         is_shared = tf.distribute.get_strategy().num_replicas_in_sync > 1
         if training and is_shared and not self.synchronized and not x.shape[0]:
             y = self.norm(tf.concat([x, self._stand_ins(x)], 0), training=True)[: tf.shape(x)[0]]
@@ -224,38 +225,6 @@ class BatchNormAddRelu(_Normalization):
         for addend in addends:
             y += tf.cast(addend, y.dtype)
         return tf.nn.relu(y)
-
-    def _kernel_route(self, x: tf.Tensor, mask: Any) -> dispatch.Route:
-        """The route of the native kernel. For the composite, Keras's own layer stands in."""
-        is_last = self.axis % x.shape.rank == x.shape.rank - 1
-        is_plain = self.norm.trainable and mask is None and not tf.distribute.has_strategy()
-        fits = x.dtype == self.compute_dtype and x.shape[-1] == self.norm.moving_mean.shape[0]
-        if not (is_last and is_plain and fits):
-            return dispatch.Route.COMPOSITE
-        route = dispatch.prefer("BatchNormAddRelu", x)
-        may_use_gpu = route is dispatch.Route.EITHER and devices.names("GPU")
-        return dispatch.Route.COMPOSITE if may_use_gpu else route
-
-    def _on_kernel(self, route: dispatch.Route, x: tf.Tensor, addends: list[Any]) -> tf.Tensor:
-        norm, dtype = self.norm, checks.compute_dtype(x.dtype)
-
-        def read(weight: Any) -> tf.Tensor:
-            return tf.cast(tf.convert_to_tensor(weight), dtype)
-
-        moving = read(norm.moving_mean), read(norm.moving_variance)
-        gamma = read(norm.gamma) if self.scale else tf.ones_like(moving[0])
-        beta = read(norm.beta) if self.center else tf.zeros_like(moving[0])
-        y, mean, variance = batch_norm.batch_norm(
-            route, x, gamma, beta, norm.epsilon, addends, relu=True
-        )
-        # Keras 2 corrects the moving variance of images, and of nothing else.
-        variance = batch_norm.unbiased(variance, x) if getattr(norm, "fused", False) else variance
-        weights = norm.moving_mean, norm.moving_variance
-        for weight, old, new in zip(weights, moving, (mean, variance), strict=True):
-            blend = norm.momentum * old + (1 - norm.momentum) * new
-            # An empty batch's statistics are NaN, which the moving ones would never forget.
-            weight.assign(tf.cast(tf.where(tf.size(x) > 0, blend, old), weight.dtype))
-        return y
 
     def _stand_ins(self, x: tf.Tensor) -> tf.Tensor:
         """For a replica with no examples, two that have the moving statistics. Keras would give NaN."""
@@ -267,3 +236,54 @@ class BatchNormAddRelu(_Normalization):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         return tuple(base.shapes_of(input_shape)[0])
+
+
+@base.registered
+class NativeBatchNormalization(keras.layers.BatchNormalization):
+    """Keras's batch norm, which trains on the native kernel on a CPU. Elsewhere it is Keras's own."""
+
+    @base.without_autograph
+    def call(self, inputs: tf.Tensor, training: bool | None = None, mask: Any = None) -> tf.Tensor:
+        if training and not getattr(self, "renorm", False):
+            route = _kernel_route(type(self).__name__, self, inputs, mask)
+            if route is not dispatch.Route.COMPOSITE:
+                return _on_kernel(self, route, inputs, [], relu=False)
+        return super().call(inputs, training=training, mask=mask)
+
+
+def _kernel_route(op: str, norm: Any, x: tf.Tensor, mask: Any) -> dispatch.Route:
+    """The route of the native kernel. For the composite, Keras's own layer stands in."""
+    # Keras 2 makes a list of the axis.
+    is_last = [axis % x.shape.rank for axis in tf.nest.flatten(norm.axis)] == [x.shape.rank - 1]
+    is_plain = norm.trainable and mask is None and not tf.distribute.has_strategy()
+    fits = x.dtype == norm.compute_dtype and x.shape[-1] == norm.moving_mean.shape[0]
+    if not (is_last and is_plain and fits):
+        return dispatch.Route.COMPOSITE
+    route = dispatch.prefer(op, x)
+    may_use_gpu = route is dispatch.Route.EITHER and devices.names("GPU")
+    return dispatch.Route.COMPOSITE if may_use_gpu else route
+
+
+def _on_kernel(
+    norm: Any, route: dispatch.Route, x: tf.Tensor, addends: list[Any], *, relu: bool
+) -> tf.Tensor:
+    """A training call of the Keras batch norm `norm`, on the native kernel."""
+    dtype = checks.compute_dtype(x.dtype)
+
+    def read(weight: Any) -> tf.Tensor:
+        return tf.cast(tf.convert_to_tensor(weight), dtype)
+
+    moving = read(norm.moving_mean), read(norm.moving_variance)
+    gamma = read(norm.gamma) if norm.scale else tf.ones_like(moving[0])
+    beta = read(norm.beta) if norm.center else tf.zeros_like(moving[0])
+    y, mean, variance = batch_norm.batch_norm(
+        route, x, gamma, beta, norm.epsilon, addends, relu=relu
+    )
+    # Keras 2 corrects the moving variance of images, and of nothing else.
+    variance = batch_norm.unbiased(variance, x) if getattr(norm, "fused", False) else variance
+    weights = norm.moving_mean, norm.moving_variance
+    for weight, old, new in zip(weights, moving, (mean, variance), strict=True):
+        blend = norm.momentum * old + (1 - norm.momentum) * new
+        # An empty batch's statistics are NaN, which the moving ones would never forget.
+        weight.assign(tf.cast(tf.where(tf.size(x) > 0, blend, old), weight.dtype))
+    return y
