@@ -51,7 +51,7 @@ def _run(options: argparse.Namespace) -> None:
 
 def _embed(options: argparse.Namespace) -> list[str]:
     """Does the work, and gives the lines to print."""
-    from tf_flowext._src.datasets.files import load_images
+    from tf_flowext._src.datasets.unlabelled import load_images
     from tf_flowext._src.evaluation import exporting, neighbours
 
     if out := options.out:

@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_flowext._src.applications.networks import BACKBONES
 from tf_flowext._src.base import arguments, signatures
 from tf_flowext._src.evaluation import embedding, precision
 from tf_flowext._src.keras.head.model import PartialFCModel
@@ -149,9 +150,8 @@ def _run_settings(file: Path) -> dict[str, Any]:
 def _from_keras(file: Path) -> Any:
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{_OP}: {file} is not a .keras file, or is cut short")
-    # These register the classes that the file may name.
-    for module in ("tf_flowext.keras", "tf_flowext.applications"):
-        importlib.import_module(module)
+    # This registers our layers, which the file may name.
+    importlib.import_module("tf_flowext.keras")
     try:
         return keras.models.load_model(str(file), compile=False)
     except Exception as error:  # A layer's own code may raise anything.
@@ -164,8 +164,6 @@ def _from_keras(file: Path) -> Any:
 
 
 def _from_torch(file: Path, backbone: str | None, size: int) -> Any:
-    from tf_flowext._src.applications.backbones import BACKBONES
-
     if backbone is None:
         raise ValueError(
             f"{_OP}: {file} is not a run, a .keras file or an .onnx file. If it has arcface_torch's "
