@@ -20,6 +20,7 @@ from tests.support import run_python
 from tf_flowext import applications
 from tf_flowext._src.cli.main import main
 
+THOROUGH = pytest.mark.thorough
 STORED = Path(__file__).parents[1] / "stored"
 LABELS = np.repeat(np.arange(5), [4, 4, 4, 5, 1])
 PATHS = [f"people/{label}/{'old/' * (i == 3)}{i:02}.png" for i, label in enumerate(LABELS)]
@@ -88,9 +89,9 @@ def test_pairs_get_the_published_figures(words, setting, mirror, expected, capsy
 
 def test_identities_get_retrieval_figures_and_the_first_threshold_is_kept(expected, capsys):
     Path("people/0/broken.png").write_text("no image")
-    report = evaluate(capsys, "run", "people", "list.csv", "lfw.bin")
+    report = evaluate(capsys, "run", "people", "list.csv")
     wanted = reference.retrieval(expected[True], LABELS)
-    for result, skipped in zip(report["results"], (1, 0), strict=False):
+    for result, skipped in zip(report["results"], (1, 0), strict=True):
         assert {key: result[key] for key in wanted} == pytest.approx(wanted)
         assert [result[x] for x in ("identities", "images", "skipped", "pairs")] == [
             5,
@@ -102,16 +103,22 @@ def test_identities_get_retrieval_figures_and_the_first_threshold_is_kept(expect
     assert (kept["data"], kept["cosine"]) == ("people", report["results"][0]["threshold"])
 
 
+@pytest.mark.thorough
 def test_the_table_has_percentages(expected, capsys):
     main(["evaluate", "run", "lfw.bin", "people"])
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     mean, deviation, _ = reference.fold_accuracy(
         cosine_similarity(expected[True])[tuple(PAIRS.T)], SAME
     )
-    assert lines[2:4] == [f"lfw pairs {len(PAIRS)}", f"accuracy {mean:.2%} +- {deviation:.2%}"]
+    assert lines[2:5] == [
+        "lfw skipped 0",
+        f"pairs {len(PAIRS)}",
+        f"accuracy {mean:.2%} +- {deviation:.2%}",
+    ]
     assert f"MAP@R {reference.retrieval(expected[True], LABELS)['map_at_r']:.2%}" in lines
 
 
+@pytest.mark.thorough
 def test_a_read_only_model_is_still_scored(capsys, monkeypatch):
     def refuse(path):
         raise PermissionError(13, "Permission denied")
@@ -134,6 +141,7 @@ def test_embed_names_and_counts_what_it_skips(expected, capfd):
     assert os.listdir("out") == ["x.npz"]
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("is_given", [False, True])
 def test_a_gallery_gives_the_best_match_or_none(is_given, expected, capsys):
     cosines = cosine_similarity(expected[True], expected[True][4:8])
@@ -194,14 +202,16 @@ def test_a_face_network_says_when_it_is_given_photographs(capsys):
         ("evaluate text.onnx lfw.bin", "text.onnx does not load as an ONNX model"),
         ("evaluate run nowhere", "no data at nowhere"),
         ("evaluate run run/best.keras", "best.keras is not text"),
-        ("evaluate run people/0", "must have two identities"),
-        ("evaluate run one_pair.txt", "10 pairs or more"),
+        pytest.param("evaluate run people/0", "must have two identities", marks=THOROUGH),
+        pytest.param("evaluate run one_pair.txt", "10 pairs or more", marks=THOROUGH),
         ("embed run people", "give --out"),
         ("embed run people --out=x.npz --threshold=0.5", "needs --gallery"),
         ("embed run people --out=run/best.keras", "must name an .npz file"),
         ("embed run people --out=lfw.bin/x.npz", "lfw.bin is a file"),
         ("embed run nowhere --out=x.npz", "no file or folder nowhere"),
-        ("embed run text.keras --out=x.npz", "no image in text.keras can be read"),
+        pytest.param(
+            "embed run text.keras --out=x.npz", "no image in text.keras can", marks=THOROUGH
+        ),
     ],
 )
 def test_mistakes_are_one_line(line, message, capsys):
@@ -213,6 +223,7 @@ def test_mistakes_are_one_line(line, message, capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.thorough
 def test_a_diverged_model_is_named():
     layers = [keras.layers.Flatten(), keras.layers.Rescaling(1e38), keras.layers.Dense(2)]
     keras.Sequential([keras.Input((8, 8, 3)), *layers]).save("nan.keras")

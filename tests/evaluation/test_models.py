@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.applications import reference, torch_writer
 from tests.evaluation.networks import network, pictures, write_run
 from tests.support import assert_close
 from tf_flowext import evaluation
@@ -19,6 +20,17 @@ def test_a_whole_model_of_a_run_gives_its_backbone_in_float32(tmp_path):
     assert_close(model(pictures(3)), network()(pictures(3)))
     with pytest.raises(ValueError, match=r"shape \(8, 8, 3\), got \(8, 8, 3\)"):
         model(pictures(3)[0])
+
+
+@pytest.mark.thorough
+def test_arcface_torchs_weights_are_loaded_and_exported(tmp_path):
+    images, published = pictures(4, (20, 20, 3)), reference.Network()
+    expected = published.mbf(images, 512)
+    torch_writer.save(published.state, tmp_path / "model.pt")
+    model = evaluation.load_model(tmp_path, backbone="mbf", size=20)
+    assert_close(model(images), expected)
+    evaluation.export(model, onnx=tmp_path / "x.onnx")
+    assert_close(evaluation.load_model(tmp_path / "x.onnx")(images), expected)
 
 
 def write_flattener(path, shape, names):

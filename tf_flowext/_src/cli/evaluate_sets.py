@@ -18,6 +18,7 @@ from tf_flowext._src.evaluation import curves, embedding, ijb, ijb_files, neighb
 from tf_flowext._src.evaluation.models import Model
 from tf_flowext._src.keras.verification import verification_metrics
 
+_PICKLES = (".bin", ".pkl", ".pickle")
 _FOLDS = 10
 _RATES = (1e-3, 1e-2, 1e-1)
 # As many as LFW has.
@@ -46,7 +47,7 @@ def _kind(path: Path, options: argparse.Namespace) -> str:
         return "ijb"
     if path.is_dir() or path.suffix.lower() == ".rec":
         return "identities"
-    if path.suffix.lower() == ".bin":
+    if path.suffix.lower() in _PICKLES:
         return "pairs"
     # The contents cannot tell: CPLFW's pairs are lines of a path and a number too.
     says_pairs = options.images or re.search("(?<![a-z])pair", path.name.lower())
@@ -77,7 +78,7 @@ class _Scorer:
     images: Path | None
 
     def pairs(self, path: Path) -> dict[str, Any]:
-        images = None if path.suffix.lower() == ".bin" else self.images
+        images = None if path.suffix.lower() in _PICKLES else self.images
         pairs = load_pairs(path, images, self.model.shape[0])
         count, same = len(pairs.same), np.count_nonzero(pairs.same)
         if count < _FOLDS or same in (0, count):
@@ -87,7 +88,11 @@ class _Scorer:
             )
         scores = embedding.pair_scores(self.model, pairs, self.mirror, self.batch_size)
         self._require_finite(scores, path)
-        return {"name": pairs.name, **_verification(scores, pairs.same)}
+        return {
+            "name": pairs.name,
+            "skipped": len(pairs.skipped),
+            **_verification(scores, pairs.same),
+        }
 
     def identities(self, path: Path) -> dict[str, Any]:
         data = load_identities(path)
