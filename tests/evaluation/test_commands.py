@@ -177,9 +177,9 @@ def test_a_threshold_is_used_only_as_it_was_found(capsys):
 
 
 def test_the_stored_threshold_still_serves(capsys):
-    """`evaluate recogniser-1.onnx lfw.bin` wrote it, for an export of `network()`. Never again."""
+    """`thresholds.write` made it in format 1, for a model that flattens. Never write it again."""
     main(["embed", str(STORED / "recogniser-1.onnx"), PATHS[0], "--gallery=people"])
-    assert "matched: 1, at a cosine of STORED or more (found on lfw)" in capsys.readouterr().out
+    assert "matched: 1, at a cosine of 0.315 or more (found on lfw)" in capsys.readouterr().out
 
 
 @pytest.mark.thorough
