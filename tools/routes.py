@@ -14,6 +14,18 @@ ROUTES = {
     "sdist": ("3.11", ["tensorflow==2.15.1"]),
     "git": (PYTHON, []),
 }
+IMAGES = """
+import os, numpy, PIL.Image
+for index, pixels in enumerate(numpy.random.default_rng(0).integers(256, size=(48, 8, 8), dtype="u1")):
+    os.makedirs(f"faces/{index % 8}", exist_ok=True)
+    PIL.Image.fromarray(pixels).save(f"faces/{index % 8}/{index}.png")
+"""
+COMMANDS = (
+    "train faces --out run --epochs 1",
+    "evaluate run faces",
+    "embed run faces --out faces.npz",
+    "export run --onnx model.onnx",
+)
 # What mypy must find in a user's project.
 MISTAKES = """
 import tf_flowext as flow
@@ -33,7 +45,7 @@ def _arguments(route: str, project: Project) -> list[object]:
     if route == "wheel":
         return ["--constraint", project.constraints(), f"{built('*.whl')}[demo]"]
     if route == "sdist":
-        return [f"{built('*.tar.gz')}[demo,onnx]"]
+        return [f"{built('*.tar.gz')}[demo,train]"]
     return [f"tf-flowext[demo] @ git+{ROOT.as_uri()}"]
 
 
@@ -42,6 +54,13 @@ def _check_types(project: Project, folder: Path) -> None:
     mypy = [sys.executable, "-m", "mypy", "--python-executable", project.python]
     # An ignore that silences nothing is an error, so each line's mistake has to be found.
     run(*mypy, "--warn-unused-ignores", "user.py", cwd=folder)
+
+
+def _check_commands(project: Project, folder: Path) -> None:
+    """Goes from images to an ONNX file. A command that fails raises."""
+    run(project.python, "-c", IMAGES, cwd=folder)
+    for command in COMMANDS:
+        run(project.folder / "bin" / "tf-flowext", *command.split(), cwd=folder)
 
 
 def check(route: str) -> str:
@@ -55,6 +74,8 @@ def check(route: str) -> str:
             raise CheckError(f"the demo did not use the native kernels:\n{output}")
         if not (outside / "tf_flowext_demo.png").exists():
             raise CheckError(f"the demo left no figure:\n{output}")
+        if route == "sdist":
+            _check_commands(project, outside)
         if route == "wheel":
             _check_types(project, outside)
         return f"The demo ran on the native kernels, with {project.frameworks()}"

@@ -25,6 +25,10 @@ def make_knows_it(command):
     subprocess.run(["make", "--dry-run", *_words(command)[1:]], cwd=ROOT, check=True)
 
 
+def the_shell_reads_it(command):
+    subprocess.run(["sh", "-n", "-c", command], check=True)
+
+
 def its_extras_exist(command):
     project = (ROOT / "pyproject.toml").read_text()
     for extras in re.findall(r"\[([\w,-]+)\]", command):
@@ -65,6 +69,12 @@ def its_calls_bind(code):
 
 # A pattern is searched for in each shell command, and in each Python block.
 NOT_RUN = [
+    (r"images_background_small", "It needs Omniglot, which is downloaded.", the_shell_reads_it),
+    (
+        r"^tf-flowext (train|evaluate|embed|export) .*\b(omniglot|run)/",
+        "It needs a data set, and minutes. `make test-install` runs the four commands.",
+        its_arguments_parse,
+    ),
     (r"^make\b", "It is CI itself, or builds an environment for minutes.", make_knows_it),
     (r"^pip install ", "It downloads. `make matrix` and `make test-install` do.", its_extras_exist),
     (r"^bazel ", "It builds for minutes. `make test-bazel` does.", its_target_exists),

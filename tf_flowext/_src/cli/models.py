@@ -3,22 +3,18 @@
 import argparse
 import contextlib
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-import tensorflow as tf
-
-from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli import errors
 from tf_flowext._src.cli.parsing import at_least
 
 if TYPE_CHECKING:
     from tf_flowext._src.evaluation.models import Model
 
 _SAMPLED_SHAPES = 32
-_LONGEST_ERROR = 800
 
 
 def add_model(add: Callable[..., Any], *, runs_it: bool) -> None:
@@ -48,16 +44,8 @@ def add_model(add: Callable[..., Any], *, runs_it: bool) -> None:
 @contextlib.contextmanager
 def reporting(command: str) -> Iterator[None]:
     """Turns what the user can put right into one line, and keeps libraries off standard output."""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            yield
-    except (OSError, ValueError, ModuleNotFoundError, tf.errors.OpError) as error:
-        text = error.message if isinstance(error, tf.errors.OpError) else str(error)
-        if isinstance(error, tf.errors.ResourceExhaustedError):
-            text = f"out of memory; try a smaller --batch-size. {text}"
-        # The command's name takes the place of the Python function's.
-        text = re.sub(r"^(evaluation\.|load_)\w+: ", "", " ".join(text.split()))
-        raise CommandError(f"{command}: {text:.{_LONGEST_ERROR}}") from error
+    with errors.reporting(command), contextlib.redirect_stdout(sys.stderr):
+        yield
 
 
 def open_for_images(options: argparse.Namespace) -> tuple["Model", bool]:

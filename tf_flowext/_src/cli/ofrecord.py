@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import drafts
 from tf_flowext._src.cli import parsing
-from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.errors import CommandError, reporting
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
@@ -42,17 +42,6 @@ def add_to(commands: Any) -> None:
     add = action("inspect", "check every record, and list the features", inspect)
     add("paths", nargs="+", metavar="PATH", help="a file, or a folder of parts")
     add("--show", type=at_least(0), default=0, metavar="N", help="print the first N records")
-
-
-@contextlib.contextmanager
-def reporting() -> Iterator[None]:
-    """Turns a fault in the user's files into one line."""
-    try:
-        yield
-    except tf.errors.OpError as error:
-        raise CommandError(faults.cause(error)) from error
-    except (OSError, ValueError, TypeError) as error:
-        raise CommandError(str(error)) from error
 
 
 @reporting()

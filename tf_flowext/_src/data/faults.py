@@ -57,7 +57,10 @@ def cause(error: tf.errors.OpError) -> str:
     """The message of `error`, without what TensorFlow has put around it."""
     found = re.search(r"assertion failed: \[(.*?)\]$", error.message, re.MULTILINE)
     if not found:
-        return re.sub(r"{{.*?}} ?", "", error.message).splitlines()[0]
+        # Under a `tf.function`, the cause follows the stack of the op that failed.
+        lines = re.sub(r"{{.*?}} ?", "", error.message).splitlines()
+        around = r"$|\s|Graph execution error|Detected at node|Node: |\d+ root error"
+        return next((line for line in lines if not re.match(around, line)), " ".join(lines))
     # An assertion escapes its text as C would, which hides every letter that is not ASCII.
     return found[1].encode().decode("unicode_escape").encode("latin-1").decode(errors="replace")
 

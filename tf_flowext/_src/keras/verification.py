@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments
+from tf_flowext._src.base import arguments, summaries
 
 _RATES = (1e-1, 1e-2, 1e-3)
 
@@ -116,7 +116,8 @@ class Verification(keras.callbacks.Callback):
         if logs is not None:
             logs.update({f"{self.name}_{key}": value for key, value in metrics.items()})
         if self.log_dir is not None:
-            _write_scalars(os.path.join(self.log_dir, self.name), metrics, epoch)
+            scalars = {f"verification/{key}": value for key, value in metrics.items()}
+            summaries.write_scalars(os.path.join(self.log_dir, self.name), scalars, epoch)
 
     def _directions(self, model: Any, inputs: Any) -> np.ndarray:
         rows = self._embeddings(model, inputs)
@@ -171,17 +172,7 @@ def _roc(scores: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray, 
     """Falling thresholds, midway between scores, and how many pairs of each kind exceed each."""
     values, places = np.unique(-scores, return_inverse=True)
     hits, false_alarms = (
-        np.cumsum([0, *np.bincount(places[kind], minlength=len(values))]) for kind in (same, ~same)
+        np.r_[0, np.bincount(places[kind], minlength=len(values)).cumsum()]
+        for kind in (same, ~same)
     )
-    return np.array([np.inf, *-(values[1:] + values[:-1]) / 2, -np.inf]), hits, false_alarms
-
-
-def _write_scalars(folder: str, metrics: dict[str, float], step: int) -> None:
-    # `tf.summary.scalar` would need TensorBoard itself, which TensorFlow no longer installs.
-    metadata = tf.compat.v1.SummaryMetadata()
-    metadata.plugin_data.plugin_name = "scalars"
-    writer = tf.summary.create_file_writer(folder)
-    with writer.as_default():
-        for key, value in metrics.items():
-            tf.summary.write(f"verification/{key}", tf.constant(value), step, metadata)
-    writer.close()
+    return np.r_[np.inf, -(values[1:] + values[:-1]) / 2, -np.inf], hits, false_alarms

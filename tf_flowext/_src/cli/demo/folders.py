@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from tf_flowext._src.base.progress import Progress
-from tf_flowext._src.cli import ofrecord
 from tf_flowext._src.cli.demo.task import Task
-from tf_flowext._src.cli.errors import CommandError
+from tf_flowext._src.cli.errors import CommandError, reporting
 from tf_flowext._src.datasets.identities import load_identities
 
 _HELD_OUT_SHARE = 0.2
@@ -43,7 +42,7 @@ def task(root: Path, size: int, random: np.random.Generator) -> Task:
     )
 
 
-@ofrecord.reporting()
+@reporting()
 def read(root: Path, size: int) -> list[np.ndarray]:
     """Each identity's images, as squares. They have three channels only if some have colour."""
     dataset = load_identities(root).dataset(64, size, shuffle=False)

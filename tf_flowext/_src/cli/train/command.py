@@ -12,8 +12,7 @@ import tensorflow as tf
 from tf_flowext import applications, datasets, evaluation
 from tf_flowext._src.base import arguments
 from tf_flowext._src.cli import figures
-from tf_flowext._src.cli.errors import CommandError
-from tf_flowext._src.cli.ofrecord import reporting
+from tf_flowext._src.cli.errors import CommandError, reporting
 from tf_flowext._src.cli.train import folder as folders
 from tf_flowext._src.cli.train import recipe
 from tf_flowext._src.cli.train import settings as run_settings
@@ -27,7 +26,7 @@ _MOST_HELD_OUT, _MOST_PAIRS = 1000, 6000
 
 def run(options: argparse.Namespace) -> None:
     """Trains, or resumes."""
-    with reporting():
+    with reporting("train"):
         folder, given = folders.RunFolder(options.out), _given(options)
         everyone = datasets.load_identities(options.data)
         data, devices = folders.describe(everyone), recipe.gpus()
@@ -64,7 +63,7 @@ def run(options: argparse.Namespace) -> None:
         print(f"resumed: after step {history.step:,}", flush=True)
     checks = [Verification(pairs, mirror=settings.mirror) for pairs in sets]
     monitor = Monitor(folder, history, [x.name for x in sets], rounds * length, settings.batch_size)
-    with reporting(), monitor.progress:
+    with reporting("train"), monitor.progress:
         model.fit(
             recipe.batches(settings, identities, history.step, rounds * length),
             epochs=rounds,
@@ -76,7 +75,7 @@ def run(options: argparse.Namespace) -> None:
         )
     if skipped := len(identities.skipped):
         print(f"skipped: {skipped:,} unreadable image(s)")
-    with reporting():
+    with reporting("train"):
         _report(folder, history, sets, settings.mirror)
 
 

@@ -84,7 +84,8 @@ class RunFolder:
         for name, value in given.items():
             if value != saved.get(name):
                 raise CommandError(
-                    f"{self.path} was trained with {name} {saved.get(name)!r}, but got {value!r}. {advice}"
+                    f"{self.path} was trained with {name} {saved.get(name)!r}, but got {value!r}. "
+                    f"{advice}"
                 )
         return saved
 

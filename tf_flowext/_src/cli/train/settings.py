@@ -18,7 +18,7 @@ MARGINS = {
 }
 # A set with fewer images than this gets the small network, augmentation and more epochs.
 _SMALL_SET = 100_000
-_FEWEST_STEPS = 1500
+_FEWEST_STEPS = 1000
 _MINIMA = {
     "size": 8,
     "epochs": 1,
