@@ -136,7 +136,10 @@ def main(count: int = IMAGES) -> None:
         folder = Path(name)
         (folder / "small").mkdir()
         write_tiny(folder / "small", 128 * BATCH, has_header=False)
-        for title, has_header in {"With a header record": True, "Shuffled, with none": False}.items():
+        for title, has_header in {
+            "With a header record": True,
+            "Shuffled, with none": False,
+        }.items():
             write_tiny(folder, count, has_header)
             print(f"| {title} | {_in_a_new_process(opening, folder)} |", flush=True)
         (folder / "train.idx").unlink()

@@ -31,7 +31,10 @@ def test_plain_values_load_one_after_another(protocol):
         (b"Nr" + struct.pack("<I", 2**30) + b".", "claims slot 1073741824"),
         (b"Np1000000000\n.", "claims slot 1000000000"),
         (b"B" + struct.pack("<I", 2**32 - 1) + b"x.", "claims 4,294,967,295 bytes where 2 remain"),
-        *[(code + struct.pack("<Q", 2**40) + b".", "it claims") for code in (b"\x8e", b"\x95", b"\x96")],
+        *[
+            (code + struct.pack("<Q", 2**40) + b".", "it claims")
+            for code in (b"\x8e", b"\x95", b"\x96")
+        ],
         (b"})" + b"2\x86" * 80 + b"Ns.", "a key of more than 100 items"),
         (b"()" + b"q\0h\0\x86" * 80 + b"\x91.", "a key of more than 100 items"),
         (b"\x8f()" + b"\x85" * 5000 + b"\x90.", "a key of more than 100 items"),

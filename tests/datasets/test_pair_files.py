@@ -38,7 +38,9 @@ def python_2(with_numpy):
         shape = b"M" + struct.pack("<H", len(data)) + b"K\1\x86"
         return empty + b"(K\1" + shape + dtype + b"\x89" + text(data) + b"tb"
 
-    return b"\x80\2](" + b"".join(map(array if with_numpy else text, FILES)) + b"e](\x88\x89\x88e\x86."
+    return (
+        b"\x80\2](" + b"".join(map(array if with_numpy else text, FILES)) + b"e](\x88\x89\x88e\x86."
+    )
 
 
 PICKLES = {
@@ -192,7 +194,9 @@ def test_a_list_finds_its_images(tmp_path):
 
     beside = load_pairs(saved(folder, "C\\C_0001.jpg A.B/A.B_0001.png 0", "own.txt"), size=8)
     np.testing.assert_array_equal([beside.first, beside.second], PIXELS[[[2], [0]]])
-    with pytest.raises(FileNotFoundError, match="none of the images .* Give their folder as images"):
+    with pytest.raises(
+        FileNotFoundError, match="none of the images .* Give their folder as images"
+    ):
         load_pairs(path)
 
 
@@ -210,7 +214,10 @@ def test_bad_arguments(tmp_path):
 @pytest.mark.filterwarnings("ignore:invalid .*escape sequence")
 @pytest.mark.parametrize(
     ("read", "samples"),
-    [(pair_pickles.read, list(PICKLES.values())), (pair_lists.read, [x.encode() for x, _ in LISTS])],
+    [
+        (pair_pickles.read, list(PICKLES.values())),
+        (pair_lists.read, [x.encode() for x, _ in LISTS]),
+    ],
     ids=["pickles", "lists"],
 )
 def test_random_damage_is_read_or_refused_by_name(tmp_path, thorough, read, samples):

@@ -3,6 +3,7 @@
 import os
 import re
 import struct
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,6 +83,11 @@ def test_every_layout_reads_exactly(tmp_path, layout, index):
     assert source.labels.dtype == np.int32
     assert source.labels.tolist() == [0, 0, 0, 1, 1, 2, 3, 3]
     assert list(source.names) == ["3", "7", "20", "21"]
+
+
+def test_the_files_of_mxnet_s_own_writer_read_exactly():
+    """MXNet 1.9.1's `MXIndexedRecordIO` wrote `PAIRS` there, with a header record."""
+    assert everything(RecordIO(Path(__file__).with_name("mxnet"))) == PAIRS
 
 
 def test_a_pipeline_reads_in_any_order(tmp_path, implementation):

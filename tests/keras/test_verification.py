@@ -70,9 +70,13 @@ def test_pairs_alone_are_named_and_mirrored(mirror):
     random = np.random.default_rng(0)
     first, second = random.integers(256, size=(2, 60, 2, 3, 3), dtype="u1")
     same, kernel = np.arange(60) % 2 == 0, random.normal(size=(18, 4)).astype("f")
-    model = keras.Sequential([keras.Input((2, 3, 3)), keras.layers.Flatten(), keras.layers.Dense(4)])
+    model = keras.Sequential(
+        [keras.Input((2, 3, 3)), keras.layers.Flatten(), keras.layers.Dense(4)]
+    )
     model.set_weights([kernel, np.zeros(4)])
-    a, b = ((x + mirror * x[:, :, [2, 1, 0]]).reshape(60, 18) @ kernel for x in (first / 1, second / 1))
+    a, b = (
+        (x + mirror * x[:, :, [2, 1, 0]]).reshape(60, 18) @ kernel for x in (first / 1, second / 1)
+    )
     cosines = np.sum(a * b, 1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
     wanted = fk.verification_metrics(cosines, same)
 

@@ -104,6 +104,8 @@ def _readable(
     if skipped:
         count = f"{len(skipped):,} of the {len(pairs):,} pairs in {file}"
         more = ["..."] * (len(skipped) > len(named))
-        notices.warn_once("\n  ".join([f"left out {count} for an unreadable image:", *named, *more]))
+        notices.warn_once(
+            "\n  ".join([f"left out {count} for an unreadable image:", *named, *more])
+        )
     first, second = pairs[is_kept].T
     return Pairs(pixels[first], pixels[second], same[is_kept], file.stem, skipped)

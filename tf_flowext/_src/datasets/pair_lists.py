@@ -167,7 +167,9 @@ def _in_matlab_file(path: Path) -> list[Pair]:
             for number, (first, second, label) in enumerate(rows, 1):
                 if label not in (1, 0, -1):
                     raise ValueError(f"split {fold} has the label {label}")
-                pairs.append(Pair(first, second, label == 1, f"{path}, split {fold}, pair {number}"))
+                pairs.append(
+                    Pair(first, second, label == 1, f"{path}, split {fold}, pair {number}")
+                )
     # SciPy's reader raises many kinds of error for a damaged file.
     except Exception as error:
         raise ValueError(f"cannot read {path} as AgeDB's splits: {error!r}") from error

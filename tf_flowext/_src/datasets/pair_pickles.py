@@ -152,7 +152,9 @@ def _numbers(array: _Array) -> np.ndarray:
     if not isinstance(array.dtype, _DType):
         raise ValueError("an array has no dtype")
     # Python 2's text comes as bytes.
-    texts = [x.decode() if isinstance(x, bytes) else x for x in (array.dtype.order, array.dtype.code)]
+    texts = [
+        x.decode() if isinstance(x, bytes) else x for x in (array.dtype.order, array.dtype.code)
+    ]
     if not re.fullmatch("[<>|=](b1|[iu][1248]|f[248])", name := "".join(texts)):
         raise ValueError(f"an array must hold numbers, got dtype {name[:20]!r}")
     numbers, shape = np.frombuffer(_bytes(array.content), name), array.shape
