@@ -153,7 +153,7 @@ def test_agedb_s_splits_are_read(tmp_path):
     matlab.savemat(tmp_path / "agedb.mat", {"splits": splits})
     wanted = [(f"{fold}a{n}", f"{fold}b{n}", n != 1) for fold in range(2) for n in range(3)]
     assert [pair[:3] for pair in pair_lists.read(tmp_path / "agedb.mat")] == wanted
-    with pytest.raises(ValueError, match="cannot read .*bad.mat as AgeDB's splits"):
+    with pytest.raises(ValueError, match=r"cannot read .*bad.mat as AgeDB's splits"):
         load_pairs(saved(tmp_path, b"?" * 200, "bad.mat"))
 
 
@@ -195,13 +195,13 @@ def test_a_list_finds_its_images(tmp_path):
     beside = load_pairs(saved(folder, "C\\C_0001.jpg A.B/A.B_0001.png 0", "own.txt"), size=8)
     np.testing.assert_array_equal([beside.first, beside.second], PIXELS[[[2], [0]]])
     with pytest.raises(
-        FileNotFoundError, match="none of the images .* Give their folder as images"
+        FileNotFoundError, match=r"none of the images .* Give their folder as images"
     ):
         load_pairs(path)
 
 
 def test_bad_arguments(tmp_path):
-    with pytest.raises(FileNotFoundError, match="there is no file .*gone.bin"):
+    with pytest.raises(FileNotFoundError, match=r"there is no file .*gone.bin"):
         load_pairs(tmp_path / "gone.bin")
     with pytest.raises(ValueError, match="is not a file"):
         load_pairs(tmp_path)

@@ -104,7 +104,9 @@ def test_ranges_stop_at_the_end_of_their_files(tmp_path, implementation):
     assert found.numpy().tolist() == [b"12\0\0", b"ef", b"", b"", b"0"]
     assert ranges.read(b, [1, 0], [2, 1]).numpy().tolist() == [b"bc", b"a"]
     assert ranges.read(a, [], []).shape == (0,)
-    with pytest.raises(tf.errors.FailedPreconditionError, match="cannot read .*gone: No such file"):
+    with pytest.raises(
+        tf.errors.FailedPreconditionError, match=r"cannot read .*gone: No such file"
+    ):
         ranges.read(str(tmp_path / "gone"), [0], [1])
 
 
@@ -246,7 +248,7 @@ def test_damage_after_opening_names_the_record(tmp_path):
     with pytest.raises(tf.errors.InvalidArgumentError) as caught:
         in_a_pipeline(source, [0, 4])
     assert faults.cause(caught.value).startswith(f"{source.describe(4)}: no record starts there")
-    with pytest.raises(tf.errors.InvalidArgumentError, match="record 6 .* the file is truncated"):
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"record 6 .* the file is truncated"):
         source.read([6])
 
 
@@ -255,14 +257,14 @@ def test_a_record_past_the_limit_is_refused_by_its_length(tmp_path, index):
     write(tmp_path, LAYOUTS["plain"][:1], index)
     patch(tmp_path / "train.rec", 4, struct.pack("<I", 2**29 - 4))
     os.truncate(tmp_path / "train.rec", 2**29 + 4)
-    with pytest.raises(ValueError, match="record 0 .* more than the limit of 67108864 bytes"):
+    with pytest.raises(ValueError, match=r"record 0 .* more than the limit of 67108864 bytes"):
         RecordIO(tmp_path)
 
 
 def test_the_limit_counts_all_the_parts_of_a_record(tmp_path, monkeypatch):
     monkeypatch.setattr(recordio_records, "MAX_RECORD_BYTES", 100)
     write(tmp_path, [(0, content(0, (bytes(40) + MAGIC) * 3))])
-    with pytest.raises(ValueError, match="record 0 .* more than the limit"):
+    with pytest.raises(ValueError, match=r"record 0 .* more than the limit"):
         RecordIO(tmp_path)
 
 
@@ -306,7 +308,7 @@ def test_find_takes_a_file_or_a_folder(tmp_path):
         (tmp_path / name).touch()
     assert recordio.find(tmp_path) == recordio.find(str(tmp_path / "a.rec")) == tmp_path / "a.rec"
     (tmp_path / "b.rec").touch()
-    with pytest.raises(ValueError, match="name one: a.rec, b.rec"):
+    with pytest.raises(ValueError, match=r"name one: a.rec, b.rec"):
         recordio.find(tmp_path)
     (tmp_path / "train.rec").touch()
     assert recordio.find(tmp_path) == tmp_path / "train.rec"

@@ -6,6 +6,7 @@ count of labels, a label, two ids, that many more labels, and an image.
 """
 
 import enum
+import itertools
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,7 +110,7 @@ class RecordFile:
         words = np.zeros((len(starts), _HEAD_BYTES // 4), np.int32)
         edges = np.flatnonzero(np.diff(starts // _WINDOW_BYTES, prepend=-1, append=-1))
         is_sparse = np.ones(len(starts), bool)
-        for begin, end in zip(edges[:-1], edges[1:], strict=True):
+        for begin, end in itertools.pairwise(edges):
             near = starts[begin:end] - starts[begin]
             if near[-1] < _DENSE_BYTES * (end - begin - 1):
                 window = self.words(starts[begin], near[-1] + _HEAD_BYTES)
@@ -224,7 +225,7 @@ def _join(stored: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
     used = tf.reduce_sum(spans)
     is_sound = (
         tf.reduce_all(4 * places == tf.cumsum(spans, exclusive=True))
-        & tf.reduce_all((kinds[1:-1] == MIDDLE))
+        & tf.reduce_all(kinds[1:-1] == MIDDLE)
         & tf.reduce_any(kinds == LAST)
         & (used <= _length(stored))
     )
