@@ -34,7 +34,7 @@ def find(path: str | os.PathLike[str]) -> Path | None:
 class RecordIO(Source):
     """The images of a `.rec` file, in the order in which they lie there.
 
-    It keeps 12 bytes for an image, or 16 if the keys are not consecutive. Classes are numbered in
+    Its tables take 12 bytes an image, or 16 if the keys are not consecutive. Classes are numbered in
     the order of their labels, and a class's name is its label.
 
     Args:
@@ -46,7 +46,7 @@ class RecordIO(Source):
         if not self.path.is_file():
             raise FileNotFoundError(f"there is no RecordIO file at {path}")
         self._file = RecordFile(self.path)
-        # Only TensorFlow keeps the tables. A function that reads them captures them without a copy.
+        # The tables are kept as tensors alone, since `tf.data` must read them.
         with tf.init_scope(), tf.device("/device:CPU:0"):
             index, labels = recordio_index.images(self._file)
             classes, self.labels = _numbered(labels)
