@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from benchmarks import face_steps, head_chain, head_steps, job_steps, kernel_steps
+from benchmarks import data_steps, face_steps, head_chain, head_steps, job_steps, kernel_steps
 from benchmarks.turns import Contestant
 
 OURS = "tf_flowext"
@@ -128,6 +128,15 @@ def _whole_step(title: str, work: face_steps.Workload) -> Workload:
     return Workload(f"Whole step, {title}", ours, peers, [], [Goal(peers, 1)])
 
 
+def _recordio() -> Workload:
+    floor = Contestant("Decoding from memory", data_steps.from_memory, "tensorflow")
+    peers = [_pytorch(data_steps.data_loader, " `DataLoader`")]
+    goals = [Goal([floor], 1 / 0.8), Goal(peers, 1 / 1.5)]
+    return Workload(
+        "Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, [floor], goals
+    )
+
+
 _ALL, _SAMPLED = head_steps.Workload(100_000, 1), head_steps.Workload(1_000_000, 0.1)
 _varied = partial(dataclasses.replace, _ALL)
 
@@ -149,6 +158,7 @@ WORKLOADS = {
     "causal": _causal_softmax(),
     "tril": _one_pass("`fused_scale_tril`", kernel_steps.scale_tril, kernel_steps.ATTENTION),
     "margin": _one_pass("`combined_margin_loss`", kernel_steps.margin, kernel_steps.COSINES),
+    "recordio": _recordio(),
     "tiny": _network("Tiny train job", job_steps.TINY, 0.45),
     "convnet": _network("Convnet step", job_steps.CONVNET, 0.85),
     "resnet": _network("ResNet-50, build and first step", job_steps.RESNET50, 1, is_cold=True),
