@@ -9,12 +9,11 @@ import contextlib
 import io
 import math
 import pickle
-import pickletools
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO, Any, NamedTuple, TypeGuard, cast
+from typing import IO, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -23,8 +22,6 @@ from tf_flowext._src.base import pickles
 # The pickle of r200 with its optimizer takes under half a megabyte.
 MAX_PICKLE_BYTES = 8 << 20
 MAX_RANK = 8
-# A tuple's items, with those of the tuples in it. A tensor has about twenty.
-MAX_TUPLE_ITEMS = 1000
 
 _OLD_MAGIC = 0x1950A86A20F9469CFC6C
 # NumPy has no bfloat16, which is the upper half of a float32.
@@ -41,8 +38,6 @@ _DTYPES = {
     "Byte": "u1",
     "Bool": "?",
 }
-# The opcodes that change an object, and leave it on the stack.
-_MUTATIONS = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD")
 # What `pickle` and `zipfile` raise on damaged bytes.
 _DAMAGE = (
     *(pickle.UnpicklingError, zipfile.BadZipFile, struct.error, EOFError, OSError, RuntimeError),
@@ -169,9 +164,6 @@ class TorchFile:
             # The milestones in the state of a MultiStepLR.
             "collections.Counter": lambda counts: counts,
         }
-        start = file.tell()
-        _check_opcodes(file)
-        file.seek(start)
         return _Unpickler(file, stand_ins, self._storages).load()
 
 
@@ -214,36 +206,6 @@ def is_tensor(value: Any) -> TypeGuard[Tensor]:
             for number in (value.offset, *value.shape, *value.strides)
         )
     )
-
-
-def _check_opcodes(file: IO[bytes]) -> None:
-    """Refuses a pickle that would cost the unpickler far more than its length suggests.
-
-    The unpickler allocates for whatever length or memo index it reads, and hashes a key with no
-    limit on its depth. This follows the stack with a count of items in place of each object.
-    """
-    stacks: list[list[int]] = [[]]
-    memo: dict[int, int] = {}
-    for opcode, argument, position in pickletools.genops(file):
-        name, before = opcode.name, opcode.stack_before
-        if name == "MARK":
-            stacks.append([])
-        elif name == "MEMOIZE" or name.endswith("PUT"):
-            index: Any = len(memo) if argument is None else argument
-            if index > len(memo) + 1:
-                raise ValueError(f"its pickle skips to memo {index} at byte {position}")
-            memo[index] = stacks[-1][-1]
-        elif name.endswith("GET"):
-            stacks[-1].append(memo[cast(int, argument)])
-        else:
-            is_marked = pickletools.markobject in before
-            count = before.index(pickletools.markobject) if is_marked else len(before)
-            taken = stacks.pop() if is_marked else []
-            taken += [stacks[-1].pop() for _ in range(count)]
-            items = taken[-1] if name in _MUTATIONS else 1 + sum(taken)
-            if items > MAX_TUPLE_ITEMS:
-                raise ValueError(f"its pickle has a tuple of over {MAX_TUPLE_ITEMS} items")
-            stacks[-1] += [items] * len(opcode.stack_after)
 
 
 def _check_size(storage: _Storage, size: int) -> None:
