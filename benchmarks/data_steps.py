@@ -51,7 +51,7 @@ def from_memory(by_batch: bool) -> Step:
         dataset = dataset.batch(BATCH).interleave(decode_batch, num_parallel_calls=tf.data.AUTOTUNE)
     else:
         dataset = dataset.map(decode, tf.data.AUTOTUNE).batch(BATCH)
-    return _epochs(dataset.prefetch(2))
+    return _epochs(dataset)
 
 
 def data_loader() -> Step:
@@ -87,7 +87,8 @@ def data_loader() -> Step:
 
 
 def _epochs(dataset: Any) -> Step:
-    batches = iter(dataset.repeat())
+    # tf.data would otherwise add a buffer that grows, and fill it between turns.
+    batches = iter(dataset.repeat().prefetch(2))
     return lambda: sum(1 for _ in itertools.islice(batches, COUNT // BATCH))
 
 
