@@ -140,15 +140,6 @@ def _whole_step(title: str, work: face_steps.Workload) -> Workload:
     return Workload(f"Whole step, {title}", ours, peers, [], [Goal(peers, 1)])
 
 
-def _recordio() -> Workload:
-    floor = Contestant("Decoding from memory", data_steps.from_memory, "tensorflow")
-    peers = [_pytorch(data_steps.data_loader, " `DataLoader`")]
-    goals = [Goal([floor], 1 / 0.8), Goal(peers, 1 / 1.5)]
-    return Workload(
-        "Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, [floor], goals
-    )
-
-
 _ALL, _SAMPLED = head_steps.Workload(100_000, 1), head_steps.Workload(1_000_000, 0.1)
 _varied = partial(dataclasses.replace, _ALL)
 

@@ -26,7 +26,7 @@ struct RangesKernel {
       const File file{std::string(path(begin))};
       const int64_t size = file.Size();
       const auto length = [&](int64_t i) {
-        return std::clamp<int64_t>(size - start[i], 0, lengths.data<int64_t>()[i]);
+        return std::max<int64_t>(std::min(size - start[i], lengths.data<int64_t>()[i]), 0);
       };
       // A cold disk then has all the requests at once, and does not wait for each in turn.
       for (int64_t i = begin + 1; i < end; ++i) file.Prefetch(start[i], length(i));

@@ -161,7 +161,8 @@ def test_recordio_is_found_and_its_labels_are_kept_once(tmp_path):
     encoded = [files.encoded(x) for x in pictures]
     recordio_files.write(tmp_path, recordio_files.with_header([2, 2, 7], encoded))
     found = load_identities(tmp_path)
-    assert found.names == ["2", "7"] and found._stream.labels is found._stream.source._labels
+    assert found.names == ["2", "7"]
+    assert np.shares_memory(found._stream.labels.array, found._stream.source._labels.array)
     ((images, labels),) = found.dataset(3, 4, shuffle=False)
     assert np.array_equal(images, pictures) and labels.numpy().tolist() == [0, 0, 1]
 

@@ -19,7 +19,7 @@ class CommandError(Exception):
 
 @contextlib.contextmanager
 def reporting(command: str = "") -> Iterator[None]:
-    """Turns a fault in the user's files or arguments into one line, after the `command`'s name if given."""
+    """Turns a fault in the user's files or arguments into one line, after any `command`'s name."""
     try:
         yield
     except (OSError, ValueError, TypeError, ModuleNotFoundError, tf.errors.OpError) as error:

@@ -18,6 +18,7 @@ from tf_flowext._src.datasets import (
     recordio,
     stream,
 )
+from tf_flowext._src.datasets.columns import Column
 from tf_flowext._src.datasets.files import Files
 from tf_flowext._src.datasets.pairs import Pairs
 from tf_flowext._src.datasets.source import Source
@@ -77,9 +78,10 @@ class Identities:
         if classes is not None:
             table = np.full(len(images.source.names), -1, np.int32)
             table[classes] = np.arange(len(classes))
-            self._relabelling, self._new_labels = stream.shared(table)
+            self._relabelling = Column(table)
             is_member = (table >= 0)[images.source.labels]
-            self._membership, self._members = stream.shared(np.flatnonzero(is_member).astype("i4"))
+            self._membership = Column(np.flatnonzero(is_member).astype("i4"))
+            self._new_labels, self._members = self._relabelling.array, self._membership.array
 
     def __repr__(self) -> str:
         return f"<Identities: {self.num_examples:,} images of {self.num_classes:,} classes>"

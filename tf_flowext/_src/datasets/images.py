@@ -13,6 +13,7 @@ import tensorflow as tf
 from tf_flowext._src.base import arguments
 from tf_flowext._src.data import pixels
 from tf_flowext._src.datasets import alignment, headers, limits, pillow
+from tf_flowext._src.datasets.columns import Column
 from tf_flowext._src.native import dispatch
 
 _GROUP = 64
@@ -55,7 +56,8 @@ def decode_all(encoded: Sequence[bytes], size: int) -> tuple[np.ndarray, dict[in
         the reason for each such file by its index.
     """
     size = arguments.integer("decode_all", "size", size, 1)
-    images, unreadable = np.zeros((len(encoded), size, size, 3), np.uint8), {}
+    images = np.zeros((len(encoded), size, size, 3), np.uint8)
+    unreadable: dict[int, str] = {}
     with tf.device("/device:CPU:0"):
         files = np.arange(len(encoded)), tf.constant(np.array(encoded, object), tf.string)
     batches = tf.data.Dataset.from_tensor_slices(files).batch(_GROUP)
@@ -71,7 +73,7 @@ def reasons_by_index(indices: Iterable[int], reasons: Iterable[bytes]) -> dict[i
 
 
 def decoded(
-    batches: tf.data.Dataset, size: int, landmarks: tf.Tensor | None = None
+    batches: tf.data.Dataset, size: int, landmarks: Column | None = None
 ) -> tf.data.Dataset:
     """A `Decoded` for each batch of `(indices, bytes)`, with images of shape `(size, size, 3)`.
 
@@ -83,7 +85,7 @@ def decoded(
     return converted(batches, lambda picture: square(picture, size, landmarks), spec, ready_size)
 
 
-def square(picture: Picture, size: int, landmarks: tf.Tensor | None) -> tf.Tensor:
+def square(picture: Picture, size: int, landmarks: Column | None) -> tf.Tensor:
     """`picture` aligned by its row of `landmarks`, or without them scaled, to a side of `size`."""
     if landmarks is None:
         return pixels.resize(picture.pixels, (size, size), "auto")

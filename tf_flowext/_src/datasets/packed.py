@@ -10,6 +10,7 @@ from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.data import faults, framing, parts
 from tf_flowext._src.data.features import Parser
 from tf_flowext._src.datasets import ranges
+from tf_flowext._src.datasets.columns import Column
 from tf_flowext._src.datasets.source import Source
 from tf_flowext._src.native import dispatch
 
@@ -48,9 +49,8 @@ class Packed(Source):
         self.labels, self.names = places.astype(np.int32), _names(path, facts, classes.tolist())
         self._paths, self._describe = files.paths, files.describe
         self._firsts = np.cumsum(counts) - counts
-        with tf.device("/device:CPU:0"):
-            # Offsets in all the parts laid end to end.
-            self._offsets = tf.constant(np.append(0, np.cumsum(lengths + _LENGTH_BYTES)))
+        # Offsets in all the parts laid end to end.
+        self._offsets = Column(np.append(0, np.cumsum(lengths + _LENGTH_BYTES)))
 
     def read(self, indices: tf.Tensor) -> tf.Tensor:
         part = tf.searchsorted(tf.constant(self._firsts), indices, "right", tf.int64) - 1

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_flowext._src.base import notices
 from tf_flowext._src.data import faults
 from tf_flowext._src.datasets import recordio_index
+from tf_flowext._src.datasets.columns import Column
 from tf_flowext._src.datasets.recordio_records import CAUSES, Heads, RecordFile
 from tf_flowext._src.datasets.source import Source
 from tf_flowext._src.native import dispatch
@@ -46,18 +47,16 @@ class RecordIO(Source):
         if not self.path.is_file():
             raise FileNotFoundError(f"there is no RecordIO file at {path}")
         self._file = RecordFile(self.path)
-        # The tables are kept as tensors alone, since `tf.data` must read them.
         with tf.init_scope(), tf.device("/device:CPU:0"):
             index, labels = recordio_index.images(self._file)
             classes, self.labels = _numbered(labels)
             self._classes = tf.constant(classes)
-            self._starts = tf.constant(np.append(index.starts, self._file.size))
+            self._starts = Column(np.append(index.starts, self._file.size))
             self._first_key, self._keys = int(index.keys[0]), None
             if (np.diff(index.keys) != 1).any():
-                self._keys = tf.constant(index.keys, _narrowest(index.keys))
-            self._labels = tf.constant(self.labels)
-        # A view of the tensor's memory: `numpy()` would copy it.
-        self.labels = np.asarray(memoryview(self._labels))
+                self._keys = Column(index.keys.astype(_narrowest(index.keys)))
+            self._labels = Column(self.labels)
+        self.labels = self._labels.array
         self.names = _Names(classes)
         if np.abs(classes).max() > 2**24:
             notices.warn_once(
@@ -87,10 +86,11 @@ class RecordIO(Source):
     def describe(self, index: int) -> str:
         """The file, the record's key and its offset."""
         with tf.device("/device:CPU:0"):
-            return recordio_index.where(self.path, int(self._key(index)), int(self._starts[index]))
+            key = int(self._key(index))
+        return recordio_index.where(self.path, key, int(self._starts.array[index]))
 
     def _key(self, index: Any) -> Any:
-        return self._first_key + index if self._keys is None else self._keys[index]
+        return self._first_key + index if self._keys is None else tf.gather(self._keys, index)
 
     def _fault(self, index: tf.Tensor, head: Heads, expected: tf.Tensor) -> tf.Tensor:
         found, expected = (tf.as_string(label, precision=0) for label in (head.labels, expected))
@@ -101,9 +101,8 @@ class RecordIO(Source):
         mislabelled = faults.text("its label is ", found, ", not ", expected, remedy)
         cause = tf.stack([mislabelled, *CAUSES.values()])[head.faults]
         name = str(self.path).encode(errors="replace").decode()
-        return faults.text(
-            name, ", record ", self._key(index), " (byte ", self._starts[index], "): ", cause
-        )
+        start = tf.gather(self._starts, index)
+        return faults.text(name, ", record ", self._key(index), " (byte ", start, "): ", cause)
 
 
 class _Names(Sequence[str]):
@@ -121,8 +120,8 @@ class _Names(Sequence[str]):
         return str(int(self._classes[index]))
 
 
-def _narrowest(keys: np.ndarray) -> tf.DType:
-    return tf.int32 if keys.max() < 2**31 else tf.int64
+def _narrowest(keys: np.ndarray) -> type:
+    return np.int32 if keys.max() < 2**31 else np.int64
 
 
 def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -134,5 +133,5 @@ def _numbered(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     numbers = labels.astype(np.int32)
     is_used = np.zeros(numbers.max() + 1, bool)
     is_used[numbers] = True
-    places = np.cumsum(is_used, dtype=np.int32) - 1
-    return np.flatnonzero(is_used).astype(np.float32), places[numbers]
+    table = np.cumsum(is_used, dtype=np.int32) - 1
+    return np.flatnonzero(is_used).astype(np.float32), table[numbers]

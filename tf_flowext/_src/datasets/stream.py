@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_flowext._src.base import arguments
 from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.datasets import images
+from tf_flowext._src.datasets.columns import Column
 from tf_flowext._src.datasets.source import Source
 from tf_flowext._src.native import dispatch
 
@@ -18,16 +19,18 @@ class Stream:
     """The images of `source`, by their indices there.
 
     Attributes:
-        labels: The source's labels, as a tensor.
+        labels: The source's labels, for `tf.data`.
         landmarks: Its landmarks likewise, or None.
     """
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.labels, source.labels = shared(source.labels)
+        self.labels = Column(source.labels)
+        source.labels = self.labels.array
         self.landmarks = None
         if source.landmarks is not None:
-            self.landmarks, source.landmarks = shared(source.landmarks)
+            self.landmarks = Column(source.landmarks)
+            source.landmarks = self.landmarks.array
         self._skipped: dict[int, tuple[str, str]] = {}
         self._lock = threading.Lock()
 
@@ -88,15 +91,3 @@ def spread(total: int, count: Any) -> np.ndarray:
     """Up to `count` numbers below `total`, evenly spaced."""
     count = min(arguments.integer("image_shapes", "count", count, 1), total)
     return np.arange(count) * total // count
-
-
-def shared(array: np.ndarray) -> tuple[tf.Tensor, np.ndarray]:
-    """`array` as a tensor, and a read-only view of that tensor to keep in place of `array`.
-
-    An array that is such a view already is not copied again.
-    """
-    if isinstance(array.base, memoryview) and tf.is_tensor(array.base.obj):
-        return array.base.obj, array
-    with tf.device("/device:CPU:0"):
-        tensor = tf.constant(array)
-    return tensor, np.asarray(memoryview(tensor))

@@ -26,7 +26,9 @@ def declare(model: Any, name: str, mirror: bool) -> None:
     """
     graph, inner = model.graph, model.graph.input[0].name
     for constant, value in (("input_mean", 0), ("input_scale", 1)):
-        graph.initializer.append(onnx.numpy_helper.from_array(np.float32([value]), constant))
+        graph.initializer.append(
+            onnx.numpy_helper.from_array(np.array([value], np.float32), constant)
+        )
     graph.input[0].name = name
     make = onnx.helper.make_node
     graph.node.insert(0, make("Sub", [name, "input_mean"], ["input_centered"], "Sub_input_mean"))

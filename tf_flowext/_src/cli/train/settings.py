@@ -67,7 +67,7 @@ class Settings:
         return count, math.ceil(steps / count)
 
     @property
-    def margin_options(self) -> dict[str, float]:
+    def margin_options(self) -> dict[str, Any]:
         """The margin as arguments of `PartialFC`."""
         kind, _, size = self.margin.partition(":")
         return MARGINS[kind][0](float(size))
