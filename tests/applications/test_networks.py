@@ -1,4 +1,3 @@
-import contextlib
 import functools
 import json
 import warnings
@@ -12,6 +11,7 @@ import tensorflow as tf
 import tf_flowext as flow
 from tests.applications import reference
 from tests.applications.torch_writer import save
+from tests.keras.head_support import policy
 from tests.support import run_python
 from tf_flowext._src.keras.normalization import NativeBatchNormalization
 from tf_flowext.applications import BACKBONES, IResNet18, MobileFaceNet, SmallNet, check_crops
@@ -33,15 +33,6 @@ def published(kind, dtype=np.float32):
 @functools.cache
 def full_size(kind):
     return BACKBONES[kind]()
-
-
-@contextlib.contextmanager
-def policy(name):
-    keras.mixed_precision.set_global_policy(name)
-    try:
-        yield
-    finally:
-        keras.mixed_precision.set_global_policy("float32")
 
 
 def assert_same_embeddings(actual, expected, tolerance=1e-5):

@@ -1,19 +1,11 @@
 """Small networks with random weights and statistics."""
 
-import contextlib
 import json
 
 import keras
 import numpy as np
 
-
-@contextlib.contextmanager
-def policy(name):
-    keras.mixed_precision.set_global_policy(name)
-    try:
-        yield
-    finally:
-        keras.mixed_precision.set_global_policy("float32")
+from tests.keras.head_support import policy
 
 
 def network(shape=(8, 8, 3), precision="float32", seed=0):

@@ -11,7 +11,8 @@ import tensorflow as tf
 from sklearn.preprocessing import normalize
 
 import tf_flowext as flow
-from tests.evaluation.networks import network, pictures, policy, write_run
+from tests.evaluation.networks import network, pictures, write_run
+from tests.keras.head_support import policy
 from tests.support import assert_close
 from tf_flowext import evaluation
 from tf_flowext._src.cli.main import main

@@ -80,3 +80,11 @@ def test_each_image_is_mirrored_and_varied_on_its_own():
     varied = recipe.augmented(images, seed).numpy().astype(int)
     assert len({each.tobytes() for each in varied}) > 190 and (np.diff(varied, axis=2) >= 0).all()
     assert abs(varied.mean() - ramp.mean()) < 5
+
+
+def test_a_batch_of_unreadable_images_becomes_two_ignored_ones(tmp_path):
+    for path in runs.write_identities(tmp_path, 2, 2).glob("*/*.png"):
+        path.write_bytes(path.read_bytes()[:40])
+    chosen = settings.completed({"size": runs.SIZE, "batch_size": 4}, 4, 2, 1)
+    images, labels = next(iter(recipe.batches(chosen, datasets.load_identities(tmp_path), 0, 1)))
+    assert images.shape == (2, runs.SIZE, runs.SIZE, 3) and labels.numpy().tolist() == [-1, -1]

@@ -112,7 +112,10 @@ def batches(
     )
 
     def varied(step: tf.Tensor, batch: tuple[tf.Tensor, tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        images, labels = batch
+        # Unreadable images leave a batch shorter. Batch norm needs two, so ignored ones fill in.
+        missing = [0, tf.maximum(2 - tf.size(batch[1]), 0)]
+        images = tf.ensure_shape(tf.pad(batch[0], [missing, *[[0, 0]] * 3]), batch[0].shape)
+        labels = tf.pad(batch[1], [missing], constant_values=-1)
         seeds = tf.random.experimental.stateless_split(
             tf.stack([tf.constant(settings.seed, tf.int64), step])
         )
