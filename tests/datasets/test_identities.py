@@ -140,6 +140,10 @@ def test_a_lists_landmarks_align_its_images_also_when_packed(tmp_path):
     ((images, _),) = found.dataset(2, shuffle=False)
     assert found.is_aligned_here and np.array_equal(images, wanted)
 
+    (tmp_path / "list.txt").write_text("\n".join(rows))
+    ((images, _),) = load_images(tmp_path / "list.txt").dataset(2)
+    assert np.array_equal(images, wanted)
+
     main(["ofrecord", "pack", str(tmp_path / "list"), str(tmp_path / "packed")])
     ((images, labels),) = load_identities(tmp_path / "packed").dataset(2, shuffle=False)
     assert np.array_equal(images, np.array(wanted)[labels])

@@ -1,9 +1,11 @@
 """`tf-flowext train` from end to end."""
 
 import json
+import pickle
 import random
 import re
 import shutil
+import struct
 import subprocess
 import sys
 import time
@@ -152,6 +154,9 @@ def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_p
     best = keras.models.load_model(str(tmp_path / "run/best.keras"))
     assert "float16" in {layer.compute_dtype for layer in best.layers}
     assert keras.mixed_precision.global_policy().name == "float32"
+    monkeypatch.setattr(recipe, "gpus", list)
+    train(data, tmp_path / "run", "--size", 8, **SHORT)
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
 
 
 def stopping_before_round_2(kind):
@@ -189,11 +194,56 @@ def test_a_folder_of_other_files_is_not_taken_for_a_run(data, tmp_path):
         train(data, tmp_path / "mine")
 
 
+def test_no_command_trains_over_a_model_or_on_its_own_figure_or_on_nothing(
+    finished, data, tmp_path
+):
+    out = shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(SystemExit, match="has models but no checkpoints"):
+        train(data, out)
+    faces = runs.write_identities(tmp_path / "faces", 4, 2)
+    with pytest.raises(SystemExit, match="would become an identity"):
+        train(faces, faces / "run")
+    for path in faces.glob("*/*.png"):
+        path.write_text("x")
+    with pytest.raises(SystemExit, match="none of a sample of the images"):
+        train(faces, tmp_path / "other", "--validate", data)
+
+
+@pytest.mark.thorough
+def test_few_pairs_and_another_run_s_settings_and_mirroring(tmp_path):
+    faces, first = runs.write_identities(tmp_path / "faces", 12, 2), tmp_path / "first"
+    train(faces, first, "--size", 8, "--no-mirror", epochs=1, l2=0.01)
+    second = json.loads((first / "settings.json").read_text())
+    del second["given"][second["given"].index("mirror")]
+    train(faces, tmp_path / "second", "--init", first / "last.keras", "--epochs", 20, **second)
+    found = json.loads((tmp_path / "second/settings.json").read_text())
+    assert found.items() >= {"backbone": "small", "mirror": False, "l2": 0.01, "size": 8}.items()
+    assert (found["learning_rate"], found["warmup_steps"]) == (0.01, 8)
+
+
+@pytest.mark.thorough
+def test_it_validates_on_the_usable_bin_files_beside_recordio(data, network, tmp_path, capsys):
+    images = [path.read_bytes() for path in sorted(data.glob("*/*.png"))]
+    (root := tmp_path / "emore").mkdir()
+    with (root / "train.rec").open("wb") as file:
+        for index, image in enumerate(images):
+            record = struct.pack("<IfQQ", 0, index // 6, index, 0) + image
+            file.write(
+                struct.pack("<II", 0xCED7230A, len(record)) + record + bytes(-len(record) % 4)
+            )
+    pairs = [images[i] for n in range(10) for i in (6 * n, 6 * n + 1, 6 * n, 6 * n + 6)]
+    (root / "lfw.bin").write_bytes(pickle.dumps((pairs, [True, False] * 10)))
+    (root / "features.bin").write_bytes(bytes(16))
+    train(root, root / "run", "--backbone", network, epochs=1)
+    out, err = capsys.readouterr()
+    assert "72 images of 12 identities" in out and "validation: lfw (20 pairs)\n" in out
+    assert "not validating on features.bin" in err
+
+
 @pytest.mark.skipif(not IS_KERAS_3, reason="Keras 3 wrote it")
-def test_a_run_of_format_1_resumes(data, tmp_path, monkeypatch, capsys):
+def test_a_run_of_format_1_resumes(data, tmp_path, capsys):
     """Never write this folder again. It stands for those that users have."""
     stored = shutil.copytree(Path(__file__).parents[1] / "stored/run-1", tmp_path / "stored")
-    monkeypatch.chdir(stored)
     train(data, stored / "run")
     assert "resumed: after step 10" in capsys.readouterr().out
     with np.load(stored / "finished.npz") as expected:

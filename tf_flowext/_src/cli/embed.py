@@ -122,7 +122,7 @@ def _embedded(
     """The paths of the readable images, their unit embeddings, and the paths that were skipped."""
     from tf_flowext._src.evaluation import embedding
 
-    models.check_crops(model, images)
+    models.check_crops(model.network, images)
     paths = np.array([str(path) for path in images.paths], str)
     batches = images.dataset(batch_size, model.shape[0])
     rows, indices = embedding.collect("evaluation.embed", model, batches, len(paths), mirror)

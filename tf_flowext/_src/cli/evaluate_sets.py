@@ -14,6 +14,7 @@ from tf_flowext._src.cli import models
 from tf_flowext._src.datasets import pair_drawing
 from tf_flowext._src.datasets.identities import load_identities
 from tf_flowext._src.datasets.pair_files import load_pairs
+from tf_flowext._src.datasets.pairs import Pairs
 from tf_flowext._src.evaluation import curves, embedding, ijb, ijb_files, neighbours, thresholds
 from tf_flowext._src.evaluation.models import Model
 from tf_flowext._src.keras.verification import verification_metrics
@@ -27,7 +28,7 @@ _DRAWN_PAIRS = 6000
 
 def report(options: argparse.Namespace) -> dict[str, Any]:
     """Scores every set, and keeps the first threshold beside the model. The result is the JSON."""
-    kinds = [_kind(path, options) for path in options.data]
+    kinds = [kind_of(path, options.images, options.lists) for path in options.data]
     model, mirror = models.open_for_images(options)
     scorer = _Scorer(model, mirror, options.batch_size, options.images)
     protocols = {"pairs": scorer.pairs, "identities": scorer.identities, "ijb": scorer.ijb}
@@ -40,7 +41,8 @@ def report(options: argparse.Namespace) -> dict[str, Any]:
     return {"model": str(model.path), "mirror": mirror, "results": results, "threshold": kept}
 
 
-def _kind(path: Path, options: argparse.Namespace) -> str:
+def kind_of(path: Path, images: Path | None = None, lists: str | None = None) -> str:
+    """Whether a set is `"pairs"`, `"identities"` or `"ijb"`, given the flags of those names."""
     if not path.exists():
         raise FileNotFoundError(f"there is no data at {path}")
     if ijb_files.find(path):
@@ -50,8 +52,20 @@ def _kind(path: Path, options: argparse.Namespace) -> str:
     if path.suffix.lower() in _PICKLES:
         return "pairs"
     # The contents cannot tell: CPLFW's pairs are lines of a path and a number too.
-    says_pairs = options.images or re.search("(?<![a-z])pair", path.name.lower())
-    return options.lists or ("pairs" if says_pairs else "identities")
+    says_pairs = images or re.search("(?<![a-z])pair", path.name.lower())
+    return lists or ("pairs" if says_pairs else "identities")
+
+
+def foldable_pairs(path: Path, images: Path | None, size: int) -> Pairs:
+    """The pairs in a file, which must be enough for ten folds."""
+    pairs = load_pairs(path, None if path.suffix.lower() in _PICKLES else images, size)
+    count, same = len(pairs.same), np.count_nonzero(pairs.same)
+    if count < _FOLDS or same in (0, count):
+        raise ValueError(
+            f"{path} must have {_FOLDS} pairs or more, of both kinds; it has {same:,} of one "
+            f"identity and {count - same:,} of two"
+        )
+    return pairs
 
 
 def _keep(model: Model, cosine: float, mirror: bool, data: str) -> dict[str, Any] | None:
@@ -78,14 +92,7 @@ class _Scorer:
     images: Path | None
 
     def pairs(self, path: Path) -> dict[str, Any]:
-        images = None if path.suffix.lower() in _PICKLES else self.images
-        pairs = load_pairs(path, images, self.model.shape[0])
-        count, same = len(pairs.same), np.count_nonzero(pairs.same)
-        if count < _FOLDS or same in (0, count):
-            raise ValueError(
-                f"{path} must have {_FOLDS} pairs or more, of both kinds; it has {same:,} of one "
-                f"identity and {count - same:,} of two"
-            )
+        pairs = foldable_pairs(path, self.images, self.model.shape[0])
         scores = embedding.pair_scores(self.model, pairs, self.mirror, self.batch_size)
         self._require_finite(scores, path)
         return {
@@ -96,8 +103,7 @@ class _Scorer:
 
     def identities(self, path: Path) -> dict[str, Any]:
         data = load_identities(path)
-        if not data.is_aligned_here:
-            models.check_crops(self.model, data)
+        models.check_crops(self.model.network, data)
         batches = data.dataset(self.batch_size, self.model.shape[0], shuffle=False)
         rows, labels = embedding.collect(
             "evaluation.embed", self.model, batches, data.num_examples, self.mirror

@@ -61,15 +61,17 @@ def open_for_images(options: argparse.Namespace) -> tuple["Model", bool]:
     return model, model.mirror and not options.no_mirror
 
 
-def check_crops(model: "Model", images: Any) -> None:
-    """Warns if `model` is a face network, and `images` do not look like aligned crops."""
+def check_crops(network: Any, images: Any) -> None:
+    """Warns if `network` is a face network, and `images` do not look like aligned crops."""
     from tf_flowext._src.applications import crops
 
+    if images.is_aligned_here:
+        return
     shapes = images.image_shapes(_SAMPLED_SHAPES)
     # Python would add our file's name and a line of its code.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        crops.check_crops(model.network, shapes)
+        crops.check_crops(network, shapes)
     for warning in caught:
         print(f"tf-flowext: {warning.message}", file=sys.stderr)
 

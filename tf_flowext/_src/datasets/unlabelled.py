@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.datasets import alignment, folders, order, stream
+from tf_flowext._src.datasets import alignment, folders, label_lists, order, stream
 from tf_flowext._src.datasets.files import Files
 
+_LISTS = (".csv", ".tsv", ".txt", ".lst")
 _OP = "load_images"
 _Path = str | os.PathLike[str]
 
@@ -24,7 +25,8 @@ def load_images(paths: _Path | Iterable[_Path], landmarks: Any = None) -> "Image
     ```
 
     Args:
-        paths: A folder, which is searched at any depth, or one file, or a list of files.
+        paths: A folder, which is searched at any depth, or one image, or a list of paths, or a
+            `.csv`, `.tsv`, `.txt` or `.lst` file such as `load_identities` takes.
         landmarks: For each image, the x and y of the eyes, the nose and the corners of the mouth,
             of shape `(images, 5, 2)`. The images are then aligned by them.
     """
@@ -33,6 +35,10 @@ def load_images(paths: _Path | Iterable[_Path], landmarks: Any = None) -> "Image
         if not os.path.exists(path):
             raise FileNotFoundError(f"{_OP}: there is no file or folder {path}")
         found = folders.images_in(path) if os.path.isdir(path) else [path]
+        if os.path.isfile(path) and path.lower().endswith(_LISTS):
+            listed = label_lists.read(path)
+            found = [listed.describe(index) for index in range(len(listed.labels))]
+            landmarks = listed.landmarks if landmarks is None else landmarks
     elif isinstance(paths, Iterable):
         found = [_text(path) for path in paths]
     else:
@@ -53,6 +59,11 @@ class Images:
     def __init__(self, paths: list[str], landmarks: np.ndarray | None = None) -> None:
         self.paths = paths
         self._stream = stream.Stream(Files(paths, np.zeros(len(paths), np.int32), [""], landmarks))
+
+    @property
+    def is_aligned_here(self) -> bool:
+        """Whether the images have landmarks, by which `dataset` aligns them."""
+        return self._stream.source.landmarks is not None
 
     def __repr__(self) -> str:
         return f"<Images: {len(self.paths):,} files>"

@@ -48,7 +48,7 @@ def add_to(commands: Any) -> None:
         nargs="+",
         action="extend",
         metavar="PATH",
-        help="pair files or folders of identities (default: the .bin files beside train.rec, or else "
+        help="pair files or sets of identities (default: the .bin files beside train.rec, or else "
         "held-out identities)",
     )
     add("--seed", type=int, help="fixes the weights, the batches and the samples (default: 0)")

@@ -1,6 +1,6 @@
 """A run's folder: its settings, its checkpoints and its models. A kill at any moment leaves it whole.
 
-settings.json   format 1: the `Settings`, and what identifies the data
+settings.json   format 1: the `Settings`, which of them were given, and what identifies the data
 classes.json    the name of each center's class
 checkpoints/    TensorFlow's, of the model, its optimizer and the `History`
 best.keras      the backbone with the best validation so far
@@ -12,6 +12,7 @@ figure.png
 import dataclasses
 import hashlib
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ from tf_flowext._src.cli.train.settings import Settings
 
 FORMAT = 1
 # The entries of settings.json that are no setting.
-RECORDS = ("format", "data")
+RECORDS = ("format", "data", "given")
 
 
 @dataclasses.dataclass
@@ -56,6 +57,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._settings = path, path / "settings.json"
         self.best, self.last, self.logs = path / "best.keras", path / "last.keras", path / "logs"
+        self.advice = f"Choose another --out, with --init {path} to start from its weights"
         is_in_use = path.exists() and (
             not path.is_dir() or any(not each.name.startswith(".") for each in path.iterdir())
         )
@@ -67,16 +69,20 @@ class RunFolder:
         if not self._settings.exists():
             return None
         saved = run_settings.read_config(self._settings)
-        version, earlier_data = (saved.pop(key, None) for key in RECORDS)
+        version, earlier_data, _ = (saved.pop(key, None) for key in RECORDS)
         if version != FORMAT:
             raise CommandError(
                 f"{self._settings} has format {version}, and this tf_flowext resumes format {FORMAT}"
             )
         saved = run_settings.checked(saved)
         if not tf.train.latest_checkpoint(str(self.path / "checkpoints")):
-            # Nothing was trained, so a corrected command may start afresh.
+            if self.best.exists() and not (self.path / "checkpoints").exists():
+                raise CommandError(
+                    f"{self.path} has models but no checkpoints to resume from. {self.advice}"
+                )
+            # No round was finished, so a corrected command may start afresh.
             return None
-        advice = f"Choose another --out, with --init {self.path} to start from its weights"
+        advice = self.advice
         if earlier_data != data:
             raise CommandError(
                 f"{self.path} was trained on {earlier_data}, but got {data}. {advice}"
@@ -89,9 +95,9 @@ class RunFolder:
                 )
         return saved
 
-    def start(self, settings: Settings, data: str, names: Any) -> None:
+    def start(self, settings: Settings, given: Iterable[str], data: str, names: Any) -> None:
         """Writes the settings and the class names."""
-        records = dict(zip(RECORDS, (FORMAT, data), strict=True))
+        records = dict(zip(RECORDS, (FORMAT, data, sorted(given)), strict=True))
         for path, value in [
             (self._settings, records | dataclasses.asdict(settings)),
             (self.path / "classes.json", list(names)),
@@ -102,23 +108,31 @@ class RunFolder:
     def restore(self, model: Any) -> History:
         """Gives `model` the state of the latest checkpoint, if any."""
         self._history = tf.Variable(json.dumps(vars(History())))
+        # Keras 3's loss scale is kept apart, so that a run resumes with it or without it.
+        optimizer, scaling = model.optimizer, [tf.Variable(2.0**15), tf.Variable(0, dtype=tf.int64)]
+        if hasattr(optimizer, "dynamic_scale"):
+            scaling = [optimizer.dynamic_scale, optimizer.step_counter]
+            optimizer = optimizer.inner_optimizer
         # The list adds what Keras leaves out of a model's state, such as dropout's seeds.
         state = tf.train.Checkpoint(
             variables=list(model.variables),
             head=model.head,
-            optimizer=model.optimizer,
+            optimizer=optimizer,
+            loss_scale=scaling,
             history=self._history,
         )
         self._manager = tf.train.CheckpointManager(state, str(self.path / "checkpoints"), 2)
         if latest := self._manager.latest_checkpoint:
             try:
-                state.restore(latest).assert_existing_objects_matched()
+                state.restore(latest).expect_partial().assert_existing_objects_matched()
             except (AssertionError, ValueError, IndexError, tf.errors.OpError) as error:
                 raise CommandError(f"cannot resume from {latest}: {error}") from error
         return History(**json.loads(self._history.numpy()))
 
     def save(self, model: Any, history: History) -> None:
         """Writes the models, and then the checkpoint that says that they are written."""
+        # Models without this folder are those of a run whose checkpoints were deleted.
+        drafts.make_folder(self.path / "checkpoints")
         if history.best[0] == history.step:
             with drafts.replacing(self.best) as draft:
                 model.backbone.save(str(draft))

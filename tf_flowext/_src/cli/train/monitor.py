@@ -74,5 +74,6 @@ class Monitor(keras.callbacks.Callback):
     def _diverged(self, cause: str) -> CommandError:
         return CommandError(
             f"{cause} at step {self._history.step:,}, so the run has stopped. {self._folder.path} keeps "
-            "the last good checkpoint and models, if it had any. Try a lower learning_rate in --config"
+            f"the last good checkpoint and models, if it had any. {self._folder.advice}, and a lower "
+            "learning_rate in --config"
         )

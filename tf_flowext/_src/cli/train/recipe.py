@@ -2,13 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
 
-from tf_flowext import applications, datasets
+from tf_flowext import applications, datasets, evaluation
 from tf_flowext.keras import SGDW, PartialFC, PartialFCModel
 
 if TYPE_CHECKING:
@@ -33,26 +32,15 @@ def on(devices: list[str]) -> Iterator[None]:
         keras.mixed_precision.set_global_policy(before)
 
 
-def saved_network(path: str) -> keras.Model:
-    """The embedding network in a `.keras` file, or the best of a run."""
-    file = Path(path, "best.keras") if Path(path).is_dir() else Path(path)
-    loaded = keras.models.load_model(str(file), compile=False)
-    return loaded.backbone if isinstance(loaded, PartialFCModel) else loaded
-
-
-def network(settings: "Settings") -> keras.Model:
-    """The backbone, with its first weights."""
-    init, shape = settings.init, (settings.size, settings.size, 3)
-    is_whole_model = init is not None and (init.endswith(".keras") or Path(init).is_dir())
+def network(settings: "Settings", first_weights: list[Any] | None) -> keras.Model:
+    """The backbone. One from a file is in float32, whatever it was saved in."""
     if settings.backbone in applications.BACKBONES:
-        make = applications.BACKBONES[settings.backbone]
-        made = make(shape, settings.embedding_size, weights=None if is_whole_model else init)
+        shape = (settings.size, settings.size, 3)
+        made = applications.BACKBONES[settings.backbone](shape, settings.embedding_size)
     else:
-        made = saved_network(settings.backbone)
-        if init and not is_whole_model:
-            made.load_weights(init)
-    if init and is_whole_model:
-        made.set_weights(saved_network(init).get_weights())
+        made = evaluation.load_model(settings.backbone, size=settings.size).network
+    if first_weights:
+        made.set_weights(first_weights)
     return made
 
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import math
+import os
 from pathlib import Path
 from typing import Any
 
@@ -115,7 +116,8 @@ def _checked(name: str, value: Any) -> Any:
     texts = value if name == "validate" and isinstance(value, list) else [value]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError(f"{OP}: {name} must be text, got {value!r}")
-    return texts if name == "validate" else value
+    paths = [os.path.normpath(text) for text in texts]
+    return paths if name == "validate" else paths[0]
 
 
 def _margin(text: str) -> str:
@@ -131,14 +133,18 @@ def _margin(text: str) -> str:
     return f"{kind}:{arguments.number(OP, 'the margin', value, '[0, 1.5]'):g}"
 
 
+def network_defaults(given: dict[str, Any], images: int) -> dict[str, Any]:
+    """`given` with a default for the backbone and its sizes."""
+    backbone = given.get("backbone", "small" if images < _SMALL_SET else "r50")
+    size, features = (32, 128) if backbone == "small" else (112, 512)
+    return {"backbone": backbone, "size": size, "embedding_size": features} | given
+
+
 def completed(given: dict[str, Any], images: int, classes: int, devices: int) -> Settings:
     """`given` with a default for the rest: arcface_torch's, scaled to the batch and the data."""
-    values, is_small = dict(given), images < _SMALL_SET
-    default = values.setdefault
-    backbone = default("backbone", "small" if is_small else "r50")
+    values, is_small = network_defaults(given, images), images < _SMALL_SET
+    default, backbone = values.setdefault, values["backbone"]
     default("init", None)
-    default("size", 32 if backbone == "small" else 112)
-    default("embedding_size", 128 if backbone == "small" else 512)
     usual = (64 if is_small else 128) * devices
     batch = default("batch_size", max(min(usual, images // 4 // devices * devices), 2 * devices))
     if not devices <= batch <= images:
@@ -156,6 +162,10 @@ def completed(given: dict[str, Any], images: int, classes: int, devices: int) ->
     rate = 0.1 if is_small else max(0.1 * batch / 1024, 0.02 * min(batch / 128, 1))
     default("learning_rate", rate / 10 if values["init"] else rate)
     default("warmup_steps", steps // 10 if is_small or batch > 1024 or values["init"] else 0)
+    if values["warmup_steps"] >= steps:
+        raise CommandError(
+            f"warmup_steps must be fewer than the run's {steps:,} steps, got {values['warmup_steps']:,}"
+        )
     default("l2", 1e-4 if backbone == "mbf" else 5e-4)
     default("clip_norm", 5.0)
     default("mirror", True)
