@@ -21,7 +21,8 @@ def test_a_terminal_gets_a_bar_and_a_log_gets_lines(monkeypatch, is_terminal):
     for item in bar:
         bar.note(f"skipping {item}")
     printed = stream.getvalue()
-    assert re.findall(r"[\r\n]skipping (.)\n", printed) == ["a", "b"]
+    line_start = r"\r\x1b\[K" if is_terminal else r"[\r\n]"
+    assert re.findall(rf"{line_start}skipping (.)\n", printed) == ["a", "b"]
     (half,) = [line for line in printed.split("\r") if "packing: 50% of 2 images" in line]
     assert ("|" in half, "\n" in half) == (is_terminal, not is_terminal)
 

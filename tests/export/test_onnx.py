@@ -9,6 +9,7 @@ import tensorflow as tf
 from scipy import special
 
 import tf_flowext as flow
+from tests import reference
 from tests.export.helpers import floats, in_onnx, job_of, runtime
 from tests.support import assert_close, variable
 
@@ -64,8 +65,7 @@ def test_the_margin_softmax_loss_in_one_chunk_and_in_a_loop(tmp_path, classes):
     centers, labels = floats(classes, 6, seed=2), np.array([classes - 1, -1, 0, 3])
     job = job_of(lambda x, y: flow.ops.margin_softmax_loss(x, variable("c", centers), y), X, labels)
     run = in_onnx(job, tmp_path, dynamic_batch=True)
-    logits = 64 * with_margin(unit(X) @ unit(centers).T, labels)
-    losses = (special.logsumexp(logits, 1) - logits[range(4), labels]) * (labels >= 0)
+    losses = reference.head(X, centers, labels)[0]
     assert_close(run(X[:3], labels[:3])[0], losses[:3])
 
 

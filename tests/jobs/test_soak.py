@@ -76,7 +76,7 @@ def test_a_discarded_keras_head_frees_its_centers(replicas):
         model.train_on_batch(np.ones((2, 3), "f"), np.arange(2))
     model.fit(np.ones((2, 3), "f"), np.arange(2), verbose=0)
     model.evaluate(np.ones((2, 3), "f"), np.arange(2), verbose=0)
-    kept = weakref.ref(model.head.weights[0].handle)
+    kept = weakref.ref(model.head.trainable_variables[0].handle)
     gc.collect()
     assert kept() is not None
     del model

@@ -118,7 +118,7 @@ def test_any_optimizer(count, name):
     assert_alike(trained(model, x, y), trained(twin(OPTIMIZERS[name]()), x, y))
 
 
-@pytest.mark.quick("1-2")
+@pytest.mark.quick("1-1")
 @pytest.mark.parametrize("after", [1, 2])
 @pytest.mark.parametrize("before", [1, 2])
 def test_any_optimizer_resumes_from_a_file_and_hands_over_to_another(before, after, tmp_path):

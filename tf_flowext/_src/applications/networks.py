@@ -43,11 +43,6 @@ def IResNet50(
 ) -> keras.Model:
     """arcface_torch's `r50`: a Keras model from RGB images in 0 to 255 to float32 embeddings.
 
-    ```python
-    network = tf_flowext.applications.IResNet50()
-    embeddings = network(tf.zeros((2, 112, 112, 3)))  # (2, 512), not normalised
-    ```
-
     Args:
         input_shape: An image's `(height, width, channels)`.
         embedding_size: The length of an embedding.

@@ -30,11 +30,6 @@ _OP = "load_identities"
 def load_identities(path: str | os.PathLike[str]) -> "Identities":
     """Opens a data set of identities. It decodes no image.
 
-    ```python
-    faces = load_identities("faces_emore/")
-    model.fit(faces.dataset(128), epochs=20)
-    ```
-
     Args:
         path: An MXNet RecordIO file or its folder; packed OFRecords; a folder that has a folder of
             images for each identity; or a list of path, label and, optionally, five landmarks.

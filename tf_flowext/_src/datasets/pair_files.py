@@ -23,11 +23,6 @@ def load_pairs(
 ) -> Pairs:
     """Loads pairs for verification, and decodes their images into memory.
 
-    ```python
-    lfw = load_pairs("faces_emore/lfw.bin")
-    model.fit(batches, callbacks=[Verification(lfw, mirror=True, embed=backbone)])
-    ```
-
     A pair with an unreadable image is named, left out, and counted in the result's `skipped`.
 
     Args:

@@ -18,12 +18,6 @@ _Path = str | os.PathLike[str]
 def load_images(paths: _Path | Iterable[_Path], landmarks: Any = None) -> "Images":
     """Opens images that have no labels. It decodes none.
 
-    ```python
-    photos = load_images("photos/")
-    for images, indices in photos.dataset(128):
-        embeddings = backbone(images)
-    ```
-
     Args:
         paths: A folder, which is searched at any depth, or one image, or a list of paths, or a
             `.csv`, `.tsv`, `.txt` or `.lst` file such as `load_identities` takes.
