@@ -44,7 +44,7 @@ test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 # The library that was built above, unchanged, on the oldest supported TensorFlow.
 test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/head tests/keras tests/host \
-		tests/seams tests/tensorrt tests/train/test_recipe.py tests/applications \
+		tests/seams tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
 test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz

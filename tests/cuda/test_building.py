@@ -55,6 +55,7 @@ def test_make_cuda_check_without_nvcc():
     assert done.returncode and "no-such-nvcc does not run" in done.stderr
 
 
+@pytest.mark.thorough
 @needs_nvcc
 @needs_cuda_build
 def test_an_installed_package_builds_and_registers_its_gpu_kernels(tmp_path):

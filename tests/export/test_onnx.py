@@ -33,10 +33,6 @@ def with_margin(cosines, labels):
     return np.where(hits, np.cos(np.arccos(cosines) + 0.5), cosines)
 
 
-def unit(rows):
-    return rows / np.linalg.norm(rows.astype(np.float64), axis=1, keepdims=True)
-
-
 def test_the_composites_and_exact_gelu(tmp_path):
     def network(x, cosines, labels):
         return (
