@@ -231,7 +231,8 @@ def test_exports_to_onnx_and_tflite(tmp_path, kind):
 def test_a_face_network_warns_of_photographs(kind):
     with pytest.warns(UserWarning, match="112 x 112 pixels, but 1 of 2 .* such as 480 x 640"):
         check_crops(full_size(kind), [(112, 112), (480, 640)])
+    small = full_size("small")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         check_crops(full_size(kind), [(112, 112), (224, 224)])
-        check_crops(full_size("small"), [(480, 640)])
+        check_crops(small, [(480, 640)])

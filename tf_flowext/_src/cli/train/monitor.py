@@ -29,8 +29,9 @@ class Monitor(keras.callbacks.Callback):
         self, folder: RunFolder, history: History, sets: Sequence[str], steps: int, batch_size: int
     ) -> None:
         super().__init__()
-        self._folder, self._history, self._sets = folder, history, sets
+        self._folder, self._so_far, self._sets = folder, history, sets
         self._steps, self._batch_size = steps, batch_size
+        self._rate = 0.0
         self.progress = Progress("training", steps, unit=" steps", initial=history.step)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -38,14 +39,15 @@ class Monitor(keras.callbacks.Callback):
         self._marked_steps, self._marked_sum = 0, 0.0
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        history, loss = self._history, float(logs["loss"])
+        history, loss = self._so_far, float(logs["loss"])
         history.step += 1
         if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}")
         # The clock starts after a round's first step, which may trace and compile.
         if batch == 0:
             self._start = time.perf_counter()
-        self._rate = batch * self._batch_size / max(time.perf_counter() - self._start, 1e-9)
+        else:
+            self._rate = batch * self._batch_size / (time.perf_counter() - self._start)
         done = batch + 1
         if done - self._marked_steps >= self._steps / _POINTS or done == self.params["steps"]:
             recent = (loss * done - self._marked_sum) / (done - self._marked_steps)
@@ -55,7 +57,7 @@ class Monitor(keras.callbacks.Callback):
         self.progress.advance(1)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        history = self._history
+        history = self._so_far
         if not all(np.isfinite(weight).all() for weight in self.model.backbone.get_weights()):
             raise self._diverged("a weight is not finite")
         accuracies = {name: logs[f"{name}_accuracy"] for name in self._sets}
@@ -73,7 +75,7 @@ class Monitor(keras.callbacks.Callback):
 
     def _diverged(self, cause: str) -> CommandError:
         return CommandError(
-            f"{cause} at step {self._history.step:,}, so the run has stopped. {self._folder.path} keeps "
+            f"{cause} at step {self._so_far.step:,}, so the run has stopped. {self._folder.path} keeps "
             f"the last good checkpoint and models, if it had any. {self._folder.advice}, and a lower "
             "learning_rate in --config"
         )
