@@ -175,7 +175,11 @@ def assert_trains(kind, xla=False):
     keras.utils.set_random_seed(0)
     network = BACKBONES[kind](SHAPE, FEATURES)
     model = flow.keras.PartialFCModel(network, flow.keras.PartialFC(4, scale=8))
-    model.compile(flow.keras.SGDW(1e-3, momentum=0.9, global_clipnorm=5), jit_compile=xla)
+    optimizer = flow.keras.SGDW(1e-3, momentum=0.9, global_clipnorm=5)
+    if model.compute_dtype == "float16":
+        # Keras's first scale would take more than these few steps to fall to one that fits.
+        optimizer = keras.mixed_precision.LossScaleOptimizer(optimizer, initial_scale=4.0)
+    model.compile(optimizer, jit_compile=xla)
     first = network.get_weights()[0]
     losses = model.fit(IMAGES, np.arange(4), epochs=6, verbose=0).history["loss"]
     assert losses[-1] < losses[0]

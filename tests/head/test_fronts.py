@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import tf_flowext as flow
 import tf_flowext.keras as fk
 from tests import reference
-from tests.head.fronts import FEATURES, FRONTS, KERNEL, Job, Minimize, batches, dense, op_types
+from tests.head.fronts import FEATURES, FRONTS, KERNEL, Fit, Job, Minimize, batches, dense, op_types
 from tests.keras.head_support import mirrored
 from tests.support import placeholder, seeds
 from tf_flowext._src.head.config import HeadConfig
@@ -50,7 +50,7 @@ def test_one_seed_trains_every_front_to_equal_centers(name):
     for other in results[1:]:
         for found, expected in zip(other, results[0], strict=True):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
-    assert np.abs(results[0][1] - KERNEL).max() > 1e-4
+    assert np.abs(results[0][2] - Fit(options).weights()[1]).max() > 1e-4
 
 
 @pytest.mark.parametrize("front", ["minimize", "job"])

@@ -23,7 +23,9 @@ def work(index, folder):
         made = make()
         made.optimizer.build(made.trainable_variables)
     head, network = made.head, made.backbone
-    assert [tuple(shard.shape) for shard in head.weights] == [(12 - index, support.FEATURES)]
+    assert [tuple(shard.shape) for shard in head.trainable_variables] == [
+        (12 - index, support.FEATURES)
+    ]
 
     def step(x, y):
         with tf.GradientTape() as tape:

@@ -37,7 +37,7 @@ def write_network(path, dropout=0.0):
     return path
 
 
-def arguments(data, out, *flags, **config):
+def arguments(data, out, /, *flags, **config):
     """The command's arguments. `config` goes into a file beside `out`."""
     (path := out.with_suffix(".json")).write_text(json.dumps(config))
     return ["train", *map(str, [data, "--out", out, "--config", path, *flags])]

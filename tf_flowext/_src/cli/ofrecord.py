@@ -19,8 +19,6 @@ from tf_flowext._src.cli.errors import CommandError, reporting
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.data import faults, features, framing, parts, wire
 from tf_flowext._src.data.writer import OFRecordWriter
-from tf_flowext._src.datasets import identities, packed, packing
-from tf_flowext._src.datasets.stream import Stream
 from tf_flowext._src.native import dispatch
 
 _ALIGNED_SIZE = 112
@@ -47,6 +45,9 @@ def add_to(commands: Any) -> None:
 @reporting()
 def pack(options: argparse.Namespace) -> None:
     """Writes the parts and their manifest, which appear together or not at all."""
+    from tf_flowext._src.datasets import identities, packed, packing
+    from tf_flowext._src.datasets.stream import Stream
+
     drafts.require_vacant("pack", options.output)
     stream = Stream(identities.open_source(options.source))
     # Labels must have no gaps, so an identity gets one only if it has a readable image.
