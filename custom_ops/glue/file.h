@@ -2,7 +2,6 @@
 #pragma once
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,9 +24,10 @@ class File {
   ~File() { close(descriptor_); }
 
   int64_t Size() const {
-    struct stat status;
-    if (fstat(descriptor_, &status) != 0) Fail();
-    return status.st_size;
+    // `fstat` would tie a wheel to glibc 2.33. A pipe has no size.
+    const int64_t size = lseek(descriptor_, 0, SEEK_END);
+    if (size < 0 && errno != ESPIPE) Fail();
+    return std::max<int64_t>(size, 0);
   }
 
   // Has the system start to fetch a range, without waiting for it.
