@@ -42,11 +42,11 @@ def call(
     backward: Backward
     with tf.device(variables.centers.device):
         if not trainable:
-            centers, backward = tf.stop_gradient(_read(state)), _frozen_backward
+            centers, backward = tf.stop_gradient(state.read_centers()), _frozen_backward
         elif step := recording.active():
-            centers, backward = step.read(state, lambda: _read(state))
+            centers, backward = step.read(state, state.read_centers)
         else:
-            centers, backward = _read(state), watchful
+            centers, backward = state.read_centers(), watchful
     shard = engine.Shard(centers, variables.span, backward, variables.centers.device)
     batch = engine.Batch(x, labels, state.hyperparameters())
     outcome = engine.forward(
@@ -97,13 +97,6 @@ def _take_bad_label(state: State) -> tf.errors.InvalidArgumentError | None:
     got = "a float that is not exactly a whole number" if label == checks.NOT_WHOLE else label
     text = f"{OP}: labels must be -1 or a class below {state.config.num_classes}, but got {got}"
     return tf.errors.InvalidArgumentError(None, None, text)
-
-
-def _read(state: State) -> tf.Tensor:
-    shard, mirror = state.current(), state.table.mirror
-    return (
-        shard.centers.read_value() if mirror is None else mirror[shard.span.start : shard.span.stop]
-    )
 
 
 def _advance(state: State, progress: engine.Progress, outcome: engine.Outcome) -> None:

@@ -149,6 +149,13 @@ class State:
         """The variable that this replica reads its centers from: the mirror, or else its shard."""
         return self.current().centers if self.table.mirror is None else self.table.mirror
 
+    def read_centers(self) -> tf.Tensor:
+        """This replica's span of the centers, from `trained_variable`."""
+        shard, mirror = self.current(), self.table.mirror
+        if mirror is None:
+            return shard.centers.read_value()
+        return mirror[shard.span.start : shard.span.stop]
+
     def whole_variable(self) -> tf.Variable:
         """All the centers as one variable, for an optimizer that cannot go by rows.
 

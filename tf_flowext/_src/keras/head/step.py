@@ -208,8 +208,7 @@ def _with_whole_centers(
     """`pairs` with a dense gradient for each head's whole variable, in its place if it has one."""
     whole: dict[Any, Pair] = {}
     for head, gradient in own.items():
-        shard, mirror = head.current(), head.table.mirror
-        weights = shard.centers if mirror is None else mirror[shard.span.start : shard.span.stop]
+        shard, weights = head.current(), head.read_centers()
         weights = weights if gradient.rows is None else tf.gather(weights, gradient.rows)
         penalty = settings.gradient_scale(head.dtype) * head.hyperparameters().l2 * weights
         dense = _dense(head, Gradient(gradient.values + penalty, gradient.rows))
