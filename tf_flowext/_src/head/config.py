@@ -1,6 +1,7 @@
 """Every option of the head, with its default and its check."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tf_flowext._src.base import arguments
@@ -37,6 +38,15 @@ class Hyperparameters(NamedTuple):
     adaface_h: Any
     adaface_momentum: Any
     l2: Any
+
+    def flat(self) -> tuple[Any, ...]:
+        """The values in a row, for one variable to hold."""
+        return tuple(self)
+
+    @classmethod
+    def from_flat(cls, values: Sequence[Any]) -> "Hyperparameters":
+        """The inverse of `flat`."""
+        return cls(*values)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,6 +97,16 @@ class HeadConfig:
         """The hyperparameters as given, with 0 for no `interclass_threshold`."""
         values = Hyperparameters(*(getattr(self, name) for name in Hyperparameters._fields))
         return values._replace(interclass_threshold=self.interclass_threshold or 0)
+
+    @property
+    def first_margin_state(self) -> tuple[float, ...]:
+        """The margin's running state before any training. It may be empty."""
+        return (20.0, 100.0)
+
+    def restored_margin_state(self, stored: Sequence[float]) -> tuple[float, ...]:
+        """The margin's running state from a file's, which may be that of another margin."""
+        first = self.first_margin_state
+        return tuple(map(float, stored)) if len(stored) == len(first) else first
 
     def centers_shape(self, features: int) -> tuple[int, ...]:
         """The shape of all the centers. It has an axis of sub-centers only if there are several."""
