@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 import tensorflow as tf
 
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.updates import rules, storage
 
 # From the weights before the step, a tensor of their shape.
@@ -21,6 +21,7 @@ def apply_rule(
     l2: tf.Tensor | float | None = None,
     decay: OfWeights | None = None,
     only_if: tf.Tensor | None = None,
+    stream: philox.Stream | None = None,
 ) -> None:
     """Updates `variable` and its `state`.
 
@@ -29,6 +30,8 @@ def apply_rule(
         l2: The factor of the weights that is added to the gradient.
         decay: What to subtract from the weights, beside the rule's own change.
         only_if: A boolean scalar. If it is false, nothing changes.
+        stream: Keys the stochastic rounding of what is stored in bfloat16, and must differ from
+            step to step. With None, values round to the nearest.
     """
     dtype = checks.compute_dtype(variable.dtype)
     rows = {name: gradient.rows if name in rule.slots else None for name in state}
@@ -48,6 +51,8 @@ def apply_rule(
     def kept(changed: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
         return changed if only_if is None else tf.where(only_if, changed, old)
 
-    storage.write(variable, gradient.rows, kept(new, weights))
+    storage.write(variable, gradient.rows, kept(new, weights), stream)
     for name, slot in state.items():
-        storage.write(slot, rows[name], kept(after[name], before[name]))
+        storage.write(
+            slot, rows[name], kept(after[name], before[name]), stream and stream.fork(name)
+        )

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
+from tf_flowext._src.kernels import philox
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
+from tf_flowext._src.updates import rounding
 
 
 class Gradient(NamedTuple):
@@ -50,9 +52,14 @@ def read(variable: tf.Variable, rows: tf.Tensor | None) -> tf.Tensor:
     return whole if rows is None else tf.gather(whole, rows)
 
 
-def write(variable: tf.Variable, rows: tf.Tensor | None, values: tf.Tensor) -> None:
-    """Replaces some rows, or all."""
-    values = tf.cast(values, variable.dtype)
+def write(
+    variable: tf.Variable,
+    rows: tf.Tensor | None,
+    values: tf.Tensor,
+    stream: philox.Stream | None = None,
+) -> None:
+    """Replaces some rows, or all. With a `stream`, a bfloat16 variable rounds stochastically."""
+    values = rounding.to_dtype(values, variable.dtype, stream)
     if rows is None:
         variable.assign(values, read_value=False)
     else:

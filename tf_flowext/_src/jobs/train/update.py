@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.head.scores import class_scores
-from tf_flowext._src.jobs.core import variables
+from tf_flowext._src.jobs.core import randomness, variables
 from tf_flowext._src.jobs.train.optimizers import Optimizer
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.sharding import layouts
 from tf_flowext._src.sharding.sharded import on_each
 from tf_flowext._src.storage.store import Variable
@@ -27,6 +27,7 @@ class Update:
         rate: The float64 step size.
         gradients: One for each shard, in the compute type. Empty until the backward pass is done.
         is_done: Whether the head's backward kernel has already made the update.
+        rounding: For a head's bfloat16 centers, the stream that rounds them and their slots.
     """
 
     blob: variables.VariableBlob
@@ -34,6 +35,11 @@ class Update:
     rate: tf.Tensor
     gradients: Sequence[Gradient] = ()
     is_done: bool = False
+    rounding: philox.Stream | None = dataclasses.field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        if self.blob.use.by_rows and self.variable.dtype == tf.bfloat16:
+            self.rounding = randomness.stream("rounding", philox.key_of(self.variable.name))
 
     @property
     def variable(self) -> Variable:
@@ -41,7 +47,7 @@ class Update:
 
     @property
     def dtype(self) -> tf.DType:
-        """The type of the arithmetic and of the optimizer's state."""
+        """The type of the arithmetic, and of the optimizer's state unless there is `rounding`."""
         return checks.compute_dtype(self.variable.dtype)
 
     def transform(self, function: Callable[[tf.Tensor], tf.Tensor]) -> None:
@@ -65,8 +71,9 @@ class Update:
         variable, rule = self.variable, self.optimizer.rule
         alike = (variable.placement, variable.layout)
         copied = (variable.placement, variable.placement.uniform(layouts.BROADCAST))
+        dtype = variable.dtype if self.rounding else self.dtype
         slots = {
-            name: variables.state(f"{variable.name}-{name}", variable.shape, self.dtype, 0, alike)
+            name: variables.state(f"{variable.name}-{name}", variable.shape, dtype, 0, alike)
             for name in rule.slots
         }
         return slots | {
@@ -95,7 +102,8 @@ class Update:
 
         def direction(rank: int) -> tuple[tf.Tensor, rules.State]:
             old = {
-                name: storage.read(v.shards[rank], rows(name, rank)) for name, v in state.items()
+                name: tf.cast(storage.read(v.shards[rank], rows(name, rank)), self.dtype)
+                for name, v in state.items()
             }
             return rule.direction(self.gradients[rank].values, old)
 
@@ -110,12 +118,14 @@ class Update:
             new, slots = rule.apply(weights[rank], halfway[rank][0], halfway[rank][1], step)
             if constraint := self.blob.use.constraint:
                 new = constraint(new)
+            stream = self._rounding_of(rank)
             # Only the writes wait. If the rule's constants did, constant folding could merge them
             # into the gradient that they wait for, and make a cycle.
             with tf.control_dependencies(after):
-                storage.write(self.variable.shards[rank], self.gradients[rank].rows, new)
+                storage.write(self.variable.shards[rank], self.gradients[rank].rows, new, stream)
                 for name, variable in state.items():
-                    storage.write(variable.shards[rank], rows(name, rank), slots[name])
+                    own = stream and stream.fork(name)
+                    storage.write(variable.shards[rank], rows(name, rank), slots[name], own)
 
         self._each(finish, ranks)
 
@@ -133,6 +143,9 @@ class Update:
         step = class_scores.RowStep(factor, regularizer.l1, l2, self.rate, decay)
         shards = [variable.shards[rank] for variable in (self.variable, *self.state().values())]
         return done.update(d, shards, self.optimizer.rule, step)
+
+    def _rounding_of(self, rank: int) -> philox.Stream | None:
+        return self.rounding and self.rounding.fork("shard", rank)
 
     def _weights(self) -> list[tf.Tensor]:
         def read(shard: tf.Variable, gradient: Gradient) -> tf.Tensor:
