@@ -1,11 +1,17 @@
-"""What the shards of a head tell each other in a step. They never send centers."""
+"""What the shards of a head tell each other in a step. They never send centers.
+
+Between `shared` and `own`, every replica works on the global batch. So a forward pass takes two
+rounds, `shared` and `combined`, and a backward pass one for `shared` and one for `own`. A loss that
+`share_of` takes from the global batch's losses needs no round for `own`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.head.replicas import Replicas
+from tf_flowext._src.head import packing
+from tf_flowext._src.head.replicas import Place, Replicas
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.head.scores.class_scores import Scores
 from tf_flowext._src.sharding import sharded
@@ -19,6 +25,22 @@ class Exchange:
     def each(self, function: Callable[..., Any], *columns: Sequence[Any]) -> list[Any]:
         """Calls `function` for each of the caller's shards."""
         return list(map(function, *columns))
+
+    def shared(self, x: tf.Tensor, *extras: tf.Tensor) -> list[tf.Tensor]:
+        """The global batch's values from the caller's. Only `x` has a gradient: every shard's."""
+        return [x, *map(tf.stop_gradient, extras)]
+
+    def combined(self, parts: Sequence[Scores]) -> Scores:
+        """The global batch's scores over all classes, from those of the caller's shards."""
+        return class_scores.merge(parts)
+
+    def own(self, x: tf.Tensor) -> tf.Tensor:
+        """The caller's examples, out of values of the global batch that are alike everywhere."""
+        return x
+
+    def counted_once(self, x: tf.Tensor) -> tf.Tensor:
+        """A part of `shared`'s `x`, for a term that every replica computes alike."""
+        return x
 
     def joined(self, x: tf.Tensor) -> tf.Tensor:
         """The global batch's values from the caller's, with no gradient."""
@@ -52,9 +74,59 @@ class ReplicaExchange(Exchange):
 
     def __init__(self, replicas: Replicas, labels: tf.Tensor) -> None:
         self._replicas, self._id = replicas, replicas.current()
-        sizes = replicas.joined(tf.shape(labels, out_type=tf.int64)[:1])
-        start = tf.reduce_sum(sizes[: self._id])
-        self._examples = slice(start, start + sizes[self._id])
+        self._place, self._batch = replicas.place_of(labels), labels.shape[:1]
+        self._examples = slice(self._place.before, self._place.before + self._place.size)
+
+    def shared(self, x: tf.Tensor, *extras: tf.Tensor) -> list[tf.Tensor]:
+        own = [x, *extras]
+        whole, *rest = self._joined(own, self._place, x.dtype)
+
+        @custom_gradient
+        def joined(_: tf.Tensor, value: tf.Tensor) -> Any:
+            def gradient(upstream: Any) -> Any:
+                return self._cut(self._replicas.total(tf.convert_to_tensor(upstream))), None
+
+            return tf.identity(value), gradient
+
+        return [joined(x, whole), *rest]
+
+    def combined(self, parts: Sequence[Scores]) -> Scores:
+        (part,), count = parts, self._replicas.count
+        fields = {name: x for name, x in part._asdict().items() if x is not None}
+        size = part.others.shape[0]
+        size = tf.shape(part.others)[0] if size is None else size
+        place = Place(self._id * size, size, (count - 1 - self._id) * size)
+        joined = self._joined(list(fields.values()), place, part.others.dtype)
+        each = [
+            part._replace(**dict(zip(fields, values, strict=True)))
+            for values in zip(*(tf.split(x, count) for x in joined), strict=True)
+        ]
+        # Every replica has the whole gradient of the merged scores, and needs only its shard's part.
+        each[self._id] = part
+        return class_scores.merge(each)
+
+    def own(self, x: tf.Tensor) -> tf.Tensor:
+        @custom_gradient
+        def cut(whole: tf.Tensor) -> Any:
+            def gradient(upstream: Any) -> tf.Tensor:
+                padded = self._place.padded(tf.convert_to_tensor(upstream))
+                return tf.ensure_shape(self._replicas.total(padded), x.shape)
+
+            return self._cut(whole), gradient
+
+        return cut(x) if x.dtype.is_floating else self._cut(x)
+
+    def counted_once(self, x: tf.Tensor) -> tf.Tensor:
+        value = tf.stop_gradient(x)
+        return value + (x - value) / self._replicas.count
+
+    def _cut(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.ensure_shape(self._place.cut(x), [*self._batch, *x.shape[1:]])
+
+    def _joined(self, own: Sequence[tf.Tensor], place: Place, dtype: tf.DType) -> list[tf.Tensor]:
+        """Every replica's rows of each tensor, in one round."""
+        matrix = packing.packed([tf.stop_gradient(x) for x in own], dtype)
+        return packing.unpacked(self._replicas.total(place.padded(matrix)), own)
 
     def joined(self, x: tf.Tensor) -> tf.Tensor:
         return self._replicas.joined(x)
@@ -85,3 +157,15 @@ class ReplicaExchange(Exchange):
             return self._replicas.joined(part), gradient
 
         return gather(x)
+
+
+def share_of(loss: tf.Tensor, replicas: Replicas) -> tf.Tensor:
+    """One replica's share of a `loss` that each has computed from the global batch's losses.
+
+    The shares add up to `loss`. Each keeps the whole gradient, which reaches only its own shard, so
+    every replica must go on to scale its share by the same factor.
+    """
+    if replicas.count == 1:
+        return loss
+    value = tf.stop_gradient(loss)
+    return value / replicas.count + (loss - value)

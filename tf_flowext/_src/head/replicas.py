@@ -1,7 +1,7 @@
 """The replicas of a `tf.distribute` strategy, which share a head's classes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -13,18 +13,36 @@ _SUPPORTED = (
 )
 
 
+class Place(NamedTuple):
+    """Where one replica's rows lie among every replica's. The counts are integers or int32 tensors."""
+
+    before: Any
+    size: Any
+    after: Any
+
+    def padded(self, x: tf.Tensor) -> tf.Tensor:
+        """The replica's rows among zeros. The sum of these over the replicas joins their rows."""
+        return tf.pad(x, [[self.before, self.after], *[[0, 0]] * (x.shape.rank - 1)])
+
+    def cut(self, x: tf.Tensor) -> tf.Tensor:
+        """The replica's rows, out of every replica's."""
+        return x[self.before : self.before + self.size]
+
+
 class Replicas:
-    """The replicas of the strategy whose scope is open. All must call `total` or `joined` together.
+    """The replicas of the strategy whose scope is open. All must take part in each exchange.
 
     Attributes:
         count: Over all workers.
         devices: For the id of each replica in this process, its device. None leaves it open.
+        have_equal_batches: Whether every worker is known to trace with the same static shapes.
     """
 
     def __init__(self) -> None:
         self.strategy = tf.distribute.get_strategy()
         self.count: int = self.strategy.num_replicas_in_sync
         self.devices: dict[int, str | None] = {0: None}
+        self.have_equal_batches = False
         self.has_strategy = tf.distribute.has_strategy()
         if not self.has_strategy:
             return
@@ -70,21 +88,37 @@ class Replicas:
         return replica
 
     def total(self, x: tf.Tensor) -> tf.Tensor:
-        """The sum of every replica's `x`, with no gradient."""
+        """The sum of every replica's `x`, with no gradient: one all-reduce of the strategy."""
+        x = tf.stop_gradient(x)
         if self.count == 1:
-            return tf.stop_gradient(x)
-        if self.are_local:
-            return self._combined(x, tf.add_n)
-        return tf.distribute.get_replica_context().all_reduce("SUM", tf.stop_gradient(x))
+            return x
+        found = tf.distribute.get_replica_context().all_reduce("SUM", x)
+        return tf.ensure_shape(tf.stop_gradient(found), x.shape)
+
+    def place_of(self, x: tf.Tensor) -> Place:
+        """Where the rows of this replica's `x` lie among those of every replica's."""
+        own, size = self.current(), tf.shape(x)[0] if x.shape[0] is None else x.shape[0]
+        if self.count == 1 or (self.have_equal_batches and isinstance(size, int)):
+            sizes = [size] * self.count
+        elif self.are_local:
+            # Shapes live on the host, so this waits for no device.
+            sizes = tf.distribute.get_replica_context().merge_call(
+                lambda strategy, each: list(strategy.experimental_local_results(each)),
+                args=(tf.convert_to_tensor(size),),
+            )
+            known = map(tf.get_static_value, sizes)
+            sizes = [
+                n if static is None else int(static) for n, static in zip(sizes, known, strict=True)
+            ]
+        else:
+            marked = tf.one_hot(own, self.count, dtype=tf.float64) * tf.cast(size, tf.float64)
+            sizes = tf.unstack(tf.cast(self.total(marked), tf.int32))
+        return Place(sum(sizes[:own]), size, sum(sizes[own + 1 :]))
 
     def joined(self, x: tf.Tensor) -> tf.Tensor:
         """Every replica's `x` along axis 0, with no gradient."""
-        if self.count == 1:
-            return tf.stop_gradient(x)
-        if self.are_local:
-            return self._combined(x, lambda parts: tf.concat(parts, 0))
-        whole = tf.distribute.get_replica_context().all_gather(tf.stop_gradient(x), 0)
-        return tf.ensure_shape(whole, [None, *x.shape[1:]])
+        # A strategy's all-gather takes two rounds, and the host waits for the first.
+        return self.total(self.place_of(x).padded(x) if self.count > 1 else x)
 
     def across(self, action: Callable[[], Any]) -> None:
         """Runs `action` once, outside any replica, as a variable of the strategy needs."""
@@ -93,11 +127,3 @@ class Replicas:
             action()
         else:
             context.merge_call(lambda _: (action(), ())[1])
-
-    def _combined(self, x: tf.Tensor, combine: Any) -> tf.Tensor:
-        # Within one process, plain ops trace faster than collective ones and need no group key.
-        whole = tf.distribute.get_replica_context().merge_call(
-            lambda strategy, each: combine(list(strategy.experimental_local_results(each))),
-            args=(tf.stop_gradient(x),),
-        )
-        return tf.stop_gradient(whole)

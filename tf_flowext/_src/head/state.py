@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.head import margins, sampling
+from tf_flowext._src.head import sampling
 from tf_flowext._src.head.config import HeadConfig, Hyperparameters
 from tf_flowext._src.head.replicas import OP, Replicas
 from tf_flowext._src.head.shard import ShardVariables, Slots, small_variable
@@ -108,8 +108,8 @@ class State:
                     centers,
                     key=small_variable(self._key),
                     draws=small_variable(0),
-                    norm_statistics=small_variable(margins.FIRST_NORM_STATISTICS, self.dtype),
-                    hyperparameters=small_variable(tuple(self.config.hyperparameters), self.dtype),
+                    norm_statistics=small_variable(self.config.first_margin_state, self.dtype),
+                    hyperparameters=small_variable(self.config.hyperparameters.flat(), self.dtype),
                     bad_label=small_variable(-1),
                 )
         self.features, self.shards = features, shards
@@ -120,11 +120,11 @@ class State:
         self.config = self.config.changed(OP, name, value)
         for shard in self.shards.values():
             with tf_seams.eagerly_on(shard.centers.device):
-                shard.hyperparameters.assign(tuple(self.config.hyperparameters))
+                shard.hyperparameters.assign(self.config.hyperparameters.flat())
 
     def hyperparameters(self) -> Hyperparameters:
         """This replica's hyperparameters, as tensors."""
-        return Hyperparameters(*tf.unstack(self.current().hyperparameters.read_value()))
+        return Hyperparameters.from_flat(tf.unstack(self.current().hyperparameters.read_value()))
 
     @functools.cached_property
     def table(self) -> Table:

@@ -81,7 +81,8 @@ def restore(state: State, stored: Any) -> None:
     for index, name in enumerate(names):
         if name in slots.names:
             state.slot_table(name).assign(stored[f"slot_{index}"])
-    counters, statistics = np.asarray(stored["counters"]), np.asarray(stored["norm_statistics"])
+    counters = np.asarray(stored["counters"])
+    statistics = state.config.restored_margin_state(np.asarray(stored["norm_statistics"]))
     for shard in state.shards.values():
         own = slots.of(shard)
         with tf_seams.eagerly_on(shard.centers.device):
@@ -90,4 +91,4 @@ def restore(state: State, stored: Any) -> None:
             own.updates.assign(0 if unsaved else counters[2])
             shard.key.assign(counters[0])
             shard.draws.assign(counters[1])
-            shard.norm_statistics.assign(statistics.astype(state.dtype.as_numpy_dtype))
+            shard.norm_statistics.assign(tf.constant(statistics, state.dtype))
