@@ -49,3 +49,35 @@ def nesterov(w, g, state, lr, t, momentum=0.0, decay=0.0):
     """One step, with the arguments of `reference.sgd`."""
     state[0][...] = f32(momentum) * state[0] - f32(lr) * g
     return w + f32(momentum) * state[0] - f32(lr) * (g + f32(decay) * w)
+
+
+def everything(x, centers, labels, d, ceiling=None, mining=None):
+    """Every score by name, and the gradients of their sum with the weights `d`, by name too."""
+    centers = wide(centers)
+    units, norms, is_short = normalized(centers.reshape(len(centers), -1, centers.shape[-1]))
+    each = (wide(x) @ units.reshape(-1, units.shape[-1]).T).reshape(len(x), *units.shape[:2])
+    z, is_own = each.max(2), np.arange(len(centers)) == labels[:, None]
+    changed, slopes = z, np.ones_like(z)
+    if mining is not None:
+        threshold, a, b = wide(mining)[..., None]
+        changed = np.where(z > threshold, z * (a + b * z), z)
+        slopes = np.where(z > threshold, a + 2 * b * z, 1)
+    if ceiling is not None:
+        changed, slopes = np.where(z > ceiling, 0, changed), np.where(z > ceiling, 0, slopes)
+    rivals = np.where(is_own, -np.inf, changed)
+    found = {"others": np.logaddexp.reduce(rivals, 1), "target": np.where(is_own, z, 0).sum(1)}
+    d_z = np.exp(rivals - found["others"][:, None]) * d["others"][:, None]
+    if "total" in d:
+        found["total"] = np.where(is_own, 0, changed).sum(1)
+        d_z += d["total"][:, None]
+    if "nearest" in d:
+        index = np.argsort(-rivals, 1, kind="stable")[:, : d["nearest"].shape[1]]
+        found |= {"nearest": np.take_along_axis(rivals, index, 1), "nearest_index": index}
+        np.add.at(d_z, (np.arange(len(x))[:, None], index), d["nearest"])
+    d_z = np.where(is_own, d["target"][:, None], d_z * slopes)
+    d_each = d_z[..., None] * (np.arange(each.shape[2]) == each.argmax(2)[..., None])
+    d_each = d_each.reshape(len(x), -1)
+    d_units = (d_each.T @ wide(x)).reshape(units.shape)
+    along = np.where(is_short, 0, (d_units * units).sum(2, keepdims=True))
+    d_centers = ((d_units - along * units) / norms).reshape(centers.shape)
+    return found, d_each @ units.reshape(-1, units.shape[-1]), d_centers

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from tf_flowext._src.base import arguments
 
 BEYOND_PI = ("held", "cosine", "linear", "monotonic", "clip")
+PRECISIONS = ("exact", "fast")
 # A job may give these as tensors: a scalar, or a value for each example.
 PER_EXAMPLE = ("scale", "m1", "m2", "m3")
 _INTERVALS = {
@@ -20,6 +21,7 @@ _INTERVALS = {
     "adaface_h": "(0, inf)",
     "adaface_momentum": "[0, 1)",
     "l2": "[0, inf)",
+    "label_smoothing": "[0, 1)",
 }
 _MINIMA = {"num_classes": 1, "sub_centers": 1, "margin_warmup_steps": 0, "seed": None}
 _OPTIONAL = ("interclass_threshold", "seed")
@@ -70,6 +72,11 @@ class HeadConfig:
     l2: float = 0
     exclude_from_clipping: bool = False
     seed: int | None = None
+    margin: Any = None
+    label_smoothing: float = 0
+    class_names: Any = None
+    precision: str = "exact"
+    centers_dtype: str | None = None
 
     @classmethod
     def from_arguments(
@@ -90,6 +97,8 @@ class HeadConfig:
                 values[name] = arguments.integer(op, name, value, _MINIMA[name])
         values["beyond_pi"] = checked_beyond_pi(op, values["beyond_pi"], values["m1"])
         values["exclude_from_clipping"] = bool(values["exclude_from_clipping"])
+        values["precision"] = arguments.choice(op, "precision", values["precision"], PRECISIONS)
+        values["centers_dtype"] = _checked_centers_dtype(op, values["centers_dtype"])
         return cls(**values)
 
     @property
@@ -131,6 +140,16 @@ class HeadConfig:
 
 
 OPTIONS = tuple(field.name for field in dataclasses.fields(HeadConfig))
+
+
+def _checked_centers_dtype(op: str, given: Any) -> str | None:
+    """`"bfloat16"`, or None for centers in the type that the head computes in."""
+    if given is None:
+        return None
+    name = arguments.dtype(op, given).name
+    if name not in ("float32", "bfloat16"):
+        raise ValueError(f'{op}: centers_dtype must be "float32" or "bfloat16", got {given!r}')
+    return name if name == "bfloat16" else None
 
 
 def checked_beyond_pi(op: str, beyond_pi: Any, m1: Any) -> str:

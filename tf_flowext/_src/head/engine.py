@@ -179,6 +179,9 @@ def _scores(
             labels, rows = sampling.sample(config.sample_rate, shard.span, labels, progress.stream)
         if progress.is_training and config.interclass_threshold:
             ceiling = batch.hyper.interclass_threshold * batch.hyper.scale
+        noise = None
+        if config.precision == "fast" and progress.stream and shard.span:
+            noise = progress.stream.fork("gradient", shard.span.start)
         return class_scores.of_rows(
             batch.embeddings,
             shard.centers,
@@ -187,6 +190,7 @@ def _scores(
             shard.backward,
             ceiling=ceiling,
             thresholds=thresholds,
+            noise=noise,
         )
 
 

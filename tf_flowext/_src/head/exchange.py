@@ -138,7 +138,7 @@ class ReplicaExchange(Exchange):
         return self._replicas.total(tf.add_n(parts))
 
     def merged(self, parts: Sequence[Scores]) -> Scores:
-        ((others, target, ranks),) = parts
+        ((others, target, ranks, *_),) = parts
         pairs = self._gathered(tf.stack([others, target])[None], slice(self._id, self._id + 1))
         scores = class_scores.merge_stacked(*tf.unstack(pairs[:, :, self._examples], 2, axis=1))
         if ranks is None:

@@ -51,6 +51,11 @@ def partial_fc(
     regularizer: Regularizer | None = None,
     trainable: bool = True,
     seed: int | None = None,
+    margin: Any = None,
+    label_smoothing: float = 0,
+    class_names: Any = None,
+    precision: str = "exact",
+    centers_dtype: Any = None,
     return_ranks: bool = False,
 ) -> Any:
     """The margin-softmax loss of each example, against class centers that the layer owns.
@@ -168,7 +173,7 @@ def _norm_statistics(centers: variables.VariableBlob) -> Variable:
 
 def _stream(config: HeadConfig) -> philox.Stream | None:
     """The sampler's stream. A job that needs none keeps no count of its calls."""
-    needs_count = config.sample_rate < 1 or config.margin_warmup_steps
+    needs_count = config.sample_rate < 1 or config.margin_warmup_steps or config.precision == "fast"
     if not (tracing.require(_OP).is_training and needs_count):
         return None
     stream, key = randomness.stream(_OP, config.seed), sampling.key_of(config)

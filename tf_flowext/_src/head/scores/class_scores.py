@@ -8,7 +8,7 @@ This module chooses among `native`, `composite` and `cuda`, and gives their resu
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import tensorflow as tf
 
 from tf_flowext._src.head.scores import composite, cuda, native
 from tf_flowext._src.head.scores.params import (
+    NO_LOGIT,
     OP,
     Params,
     Residuals,
@@ -25,11 +26,13 @@ from tf_flowext._src.head.scores.params import (
     merge,
     merge_stacked,
 )
+from tf_flowext._src.kernels import philox
 from tf_flowext._src.native import dispatch, library
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 from tf_flowext._src.updates.rules import Rule, f32
 
 __all__ = [
+    "NO_LOGIT",
     "OP",
     "Backward",
     "ForwardPass",
@@ -64,16 +67,18 @@ class ForwardPass:
         def fast(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
             params = self.params._replace(embeddings=embeddings, centers=centers)
             passes = native.backward, composite.backward, cuda.backward
-            return _run(self.route, passes, params, self.residuals, ScoreGradients(*d), for_centers)
+            return _run(
+                self.route, passes, params, self.residuals, _packed(d_scores, d), for_centers
+            )
 
         def plain(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
             params = _gathered(self.params._replace(embeddings=embeddings, centers=centers))
             scores, logits = composite.forward(params)
-            residuals = Residuals(scores.others, logits)
-            return composite.backward(params, residuals, ScoreGradients(*d), for_centers)
+            residuals = Residuals(scores.others, logits, scores.nearest_index)
+            return composite.backward(params, residuals, _packed(d_scores, d), for_centers)
 
         d_embeddings, d_centers = dispatch.differentiate_as(
-            plain, fast, embeddings, centers, *d_scores
+            plain, fast, embeddings, centers, *_tensors(d_scores)
         )
         d_embeddings.set_shape(embeddings.shape)
         if not for_centers:
@@ -81,7 +86,7 @@ class ForwardPass:
         if rows is None:
             d_centers.set_shape(centers.shape)
             return d_embeddings, d_centers
-        d_centers.set_shape([rows.shape[0], centers.shape[1]])
+        d_centers.set_shape([rows.shape[0], *centers.shape[1:]])
         return d_embeddings, tf.IndexedSlices(d_centers, rows, tf.shape(centers, out_type=tf.int64))
 
     def update(
@@ -109,47 +114,71 @@ def of_rows(
     centers: tf.Tensor,
     rows: tf.Tensor | None,
     labels: tf.Tensor,
-    backward: Backward,
+    backward: Backward | None,
     *,
     ceiling: Any = None,
+    mining: tf.Tensor | None = None,
     thresholds: tf.Tensor | None = None,
+    nearest: int = 0,
+    with_total: bool = False,
+    noise: philox.Stream | None = None,
     epsilon: float | None = None,
 ) -> Scores:
     """Scores of normalised, scaled `embeddings` against some `rows` of the raw `centers`, or all.
 
     `Params` describes the arguments. `backward` is called for the gradient of the scores, which
-    reaches neither `ceiling` nor `thresholds`. Ranks go by the logits from before the ceiling.
+    reaches only the embeddings and the centers. With None, the scores have no gradient.
     """
-    is_variant = ceiling is not None or centers.shape.rank == 3
-    if is_variant and dispatch.setting() == "native":
-        raise RuntimeError(
-            f'{OP}: the "native" implementation was asked for, but it has no sub-centers and no '
-            "inter-class filtering"
-        )
+    is_variant = ceiling is not None or centers.shape.rank == 3 or mining is not None
+    is_variant = is_variant or nearest > 0 or with_total
     route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
     batch, dtype = embeddings.shape[:1], embeddings.dtype
     is_per_example = tf.is_tensor(ceiling) and ceiling.shape.rank
-    ceiling = _setting("ceiling", ceiling, dtype, batch if is_per_example else tf.TensorShape([]))
-    thresholds = _setting("thresholds", thresholds, dtype, batch)
-    params = Params(embeddings, centers, rows, labels, thresholds, ceiling, _epsilon(epsilon))
+    params = Params(
+        embeddings,
+        centers,
+        rows,
+        labels,
+        _setting("thresholds", thresholds, dtype, batch),
+        _setting("ceiling", ceiling, dtype, batch if is_per_example else tf.TensorShape([])),
+        _epsilon(epsilon),
+        _setting("mining", mining, dtype, tf.TensorShape([3, *batch])),
+        nearest,
+        with_total,
+        None if noise is None else native.words_of(noise),
+        backward is not None,
+    )
     if route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
         params = _gathered(params)
 
     *fields, logits = _run(route, (native.forward, composite.forward, cuda.forward), params)
-    for field in fields:
-        field.set_shape(batch)
-    scores = Scores(*fields)
+    scores = Scores(**dict(zip(params.score_dtypes, fields, strict=True)))
+    for name, field in zip(params.score_dtypes, fields, strict=True):
+        field.set_shape([*batch, nearest] if name.startswith("nearest") else batch)
+    if backward is None:
+        return scores
+    real = ScoreGradients(scores.others, scores.target, scores.total, scores.nearest)
 
     @custom_gradient
     def differentiable(embeddings: tf.Tensor, centers: tf.Tensor) -> Any:
         inputs = params._replace(embeddings=embeddings, centers=centers, thresholds=None)
-        forward = ForwardPass(route, inputs, Residuals(scores.others, logits))
-        return (scores.others, scores.target), lambda *d: backward(
-            forward, ScoreGradients(*map(tf.convert_to_tensor, d))
+        forward = ForwardPass(route, inputs, Residuals(scores.others, logits, scores.nearest_index))
+        return _tensors(real), lambda *d: backward(
+            forward, _packed(real, map(tf.convert_to_tensor, d))
         )
 
-    others, target = differentiable(params.embeddings, params.centers)
-    return Scores(others, target, scores.ranks)
+    results = differentiable(params.embeddings, params.centers)
+    return scores._replace(**_packed(real, results)._asdict())
+
+
+def _tensors(structure: Any) -> tuple[tf.Tensor, ...]:
+    return tuple(filter(tf.is_tensor, tf.nest.flatten(structure)))
+
+
+def _packed(structure: Any, tensors: Iterable[tf.Tensor]) -> Any:
+    """`structure` with `tensors` in place of its own."""
+    given = iter(tensors)
+    return tf.nest.map_structure(lambda x: next(given) if tf.is_tensor(x) else x, structure)
 
 
 def _setting(name: str, value: Any, dtype: tf.DType, shape: tf.TensorShape) -> tf.Tensor | None:
@@ -186,16 +215,12 @@ def _run(
 
     TensorFlow swaps one pass for another only if they take and give the same flat list of tensors.
     """
-    leaves = tf.nest.flatten(arguments)
 
     def flat(function: dispatch.TensorFunction, *tensors: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        given = iter(tensors)
-        filled = [next(given) if tf.is_tensor(leaf) else leaf for leaf in leaves]
-        results = function(*tf.nest.pack_sequence_as(arguments, filled))
-        return tuple(result for result in tf.nest.flatten(results) if result is not None)
+        return _tensors(function(*_packed(arguments, tensors)))
 
     on_cpu, stock, on_gpu = passes
     # On an open route the two passes may land on different devices, whose logits are not alike.
     on_gpu = functools.partial(on_gpu, keeps_logits=route is dispatch.Route.CUDA)
     on_cpu, stock, on_gpu = (functools.partial(flat, each) for each in (on_cpu, stock, on_gpu))
-    return route.run(on_cpu, stock, *filter(tf.is_tensor, leaves), cuda=on_gpu)
+    return route.run(on_cpu, stock, *_tensors(arguments), cuda=on_gpu)

@@ -2,8 +2,6 @@
 
 Neither pass holds a `(batch, classes)` matrix or a normalised copy of the centers. The backward
 pass pays for that by computing each chunk's logits again.
-
-Only this route has sub-centers and a ceiling, which `Params` describes.
 """
 
 import math
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src.head.scores.params import (
+    NO_LOGIT,
     OP,
     Params,
     Residuals,
@@ -23,8 +22,6 @@ from tf_flowext._src.head.scores.params import (
 from tf_flowext._src.kernels import checks, normalize
 
 CHUNK_CLASSES = 4096
-# Stands for "no logit". Being finite, it keeps differences of two of them from being NaN.
-_NO_LOGIT = -1e30
 
 
 class _Chunk(NamedTuple):
@@ -35,7 +32,8 @@ class _Chunk(NamedTuple):
     unfiltered_logits: tf.Tensor
     is_target: tf.Tensor
     is_other: tf.Tensor
-    is_filtered: tf.Tensor | None = None
+    ids: tf.Tensor  # (size,): each column's index among the classes.
+    slopes: tf.Tensor | None = None  # Of `logits` by `unfiltered_logits`, unless they are all 1.
 
 
 class _Chunks:
@@ -83,12 +81,26 @@ class _Chunks:
         if stored.shape.rank == 3:
             exists &= _is_nearest(logits, size, stored.shape[1])
         masks = is_label & exists, ~is_label & exists
-        chunk = _Chunk(units, inverse_norms, is_short, logits, logits, *masks)
-        if params.ceiling is None:
-            return chunk
+        changed, slopes = _changed(params, logits, is_label)
+        return _Chunk(units, inverse_norms, is_short, changed, logits, *masks, ids, slopes)
+
+
+def _changed(
+    params: Params, logits: tf.Tensor, is_label: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor | None]:
+    """The logits after the mining and the ceiling, and their slopes if there is either."""
+    changed, slopes = logits, None
+    zero, one = tf.zeros([], logits.dtype), tf.ones([], logits.dtype)
+    if params.mining is not None:
+        threshold, a, b = tf.unstack(params.mining[..., None], 3)
+        is_hard = ~is_label & (logits > threshold)
+        changed = tf.where(is_hard, logits * (a + b * logits), logits)
+        slopes = tf.where(is_hard, a + 2 * b * logits, one)
+    if params.ceiling is not None:
         is_filtered = ~is_label & (logits > params.ceiling[..., None])
-        logits = tf.where(is_filtered, tf.zeros_like(logits), logits)
-        return chunk._replace(logits=logits, is_filtered=is_filtered)
+        changed = tf.where(is_filtered, zero, changed)
+        slopes = tf.where(is_filtered, zero, one if slopes is None else slopes)
+    return changed, slopes
 
 
 def _inverse_norms(rows: tf.Tensor, epsilon: float | None) -> tuple[tf.Tensor, tf.Tensor]:
@@ -112,20 +124,30 @@ def _is_nearest(logits: tf.Tensor, classes: tf.Tensor, each: int) -> tf.Tensor:
     return tf.reshape(tf.one_hot(nearest, each, True, False), tf.shape(logits))
 
 
-def _scores(chunk: _Chunk, thresholds: tf.Tensor | None) -> list[tf.Tensor]:
-    """The fields of `Scores` over one chunk, with no ranks unless there are `thresholds`."""
+def _scores(chunk: _Chunk, params: Params) -> Scores:
+    """The scores over one chunk."""
     dtype = chunk.logits.dtype
-    zero, nothing = tf.constant(0, dtype), tf.constant(_NO_LOGIT, dtype)
-    others = tf.reduce_logsumexp(tf.where(chunk.is_other, chunk.logits, nothing), 1)
+    zero, nothing = tf.constant(0, dtype), tf.constant(NO_LOGIT, dtype)
+    rivals = tf.where(chunk.is_other, chunk.logits, nothing)
+    others = tf.reduce_logsumexp(rivals, 1)
     others = tf.where(others < nothing, nothing, others)  # It is -inf without any class.
-    target = tf.reduce_sum(tf.where(chunk.is_target, chunk.logits, zero), 1)
-    if thresholds is None:
-        return [others, target]
+    scores = Scores(others, tf.reduce_sum(tf.where(chunk.is_target, chunk.logits, zero), 1))
+    if params.with_total:
+        total = tf.reduce_sum(tf.where(chunk.is_other, chunk.logits, zero), 1)
+        scores = scores._replace(total=total)
+    if k := params.nearest:
+        padded = tf.pad(rivals, [[0, 0], [0, k]], constant_values=nothing)
+        nearest, places = tf.math.top_k(padded, k)
+        ids = tf.gather(tf.pad(chunk.ids, [[0, k]]), places)
+        index = tf.where(tf.equal(nearest, nothing), tf.constant(-1, tf.int64), ids)
+        scores = scores._replace(nearest=nearest, nearest_index=index)
+    if params.thresholds is None:
+        return scores
     # Not `~(a < b)`, which graph optimisation turns into `a >= b`, and so loses the NaNs.
-    is_below = chunk.unfiltered_logits < thresholds[:, None]
+    is_below = chunk.unfiltered_logits < params.thresholds[:, None]
     counts = tf.not_equal(chunk.is_other, chunk.is_other & is_below)
     # A chunk's count is exact in floats, which are the fastest to add.
-    return [others, target, tf.cast(tf.reduce_sum(tf.cast(counts, dtype), 1), tf.int64)]
+    return scores._replace(ranks=tf.cast(tf.reduce_sum(tf.cast(counts, dtype), 1), tf.int64))
 
 
 def forward(params: Params) -> tuple[Scores, tf.Tensor]:
@@ -135,16 +157,18 @@ def forward(params: Params) -> tuple[Scores, tf.Tensor]:
     # Of unknown size, so that graph optimisation assumes nothing about the native twin's.
     logits = tf.compat.v1.placeholder_with_default(tf.zeros([0], dtype), [None])
     if chunks.is_single:
-        return Scores(*_scores(chunks.chunk(0), params.thresholds)), logits
+        return _scores(chunks.chunk(0), params), logits
 
     def step(index: Any, chunk: _Chunk, stacks: Any) -> Any:
-        pairs = zip(stacks, _scores(chunk, params.thresholds), strict=True)
-        return [stack.write(index, field) for stack, field in pairs]
+        scores = _scores(chunk, params)
+        return {name: stack.write(index, getattr(scores, name)) for name, stack in stacks.items()}
 
     # Merging them all at the end rounds once, where a running merge would round for each chunk.
-    dtypes = [dtype, dtype] if params.thresholds is None else [dtype, dtype, tf.int64]
-    stacks = chunks.fold(step, [chunks.stack_of(each) for each in dtypes])
-    return merge_stacked(*(stack.stack() for stack in stacks)), logits
+    empty = {name: chunks.stack_of(kind) for name, kind in params.score_dtypes.items()}
+    fields = {name: stack.stack() for name, stack in chunks.fold(step, empty).items()}
+    if params.nearest:
+        fields["nearest"].set_shape([None, None, params.nearest])
+    return merge_stacked(**fields), logits
 
 
 def backward(
@@ -152,18 +176,23 @@ def backward(
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The gradients of the embeddings and of the centers."""
     chunks, embeddings, centers = _Chunks(params), params.embeddings, params.centers
-    others, (d_others, d_target) = residuals.others, d_scores
+    others, (d_others, d_target, d_total, d_nearest) = residuals.others, d_scores
     zero = tf.zeros([], embeddings.dtype)
     row_shape = checks.shape_of(centers)[1:]
 
     def step(index: Any, chunk: _Chunk, state: Any) -> Any:
         d_embeddings, pieces = state
         shares = tf.exp(chunk.logits - others[:, None]) * d_others[:, None]
+        if d_total is not None:
+            shares += d_total[:, None]
+        if d_nearest is not None:
+            is_there = tf.equal(residuals.nearest_index[:, :, None], chunk.ids)
+            shares += tf.reduce_sum(tf.where(is_there, d_nearest[:, :, None], zero), 1)
+        if chunk.slopes is not None:
+            shares *= chunk.slopes
         d_logits = tf.where(
             chunk.is_other, shares, tf.where(chunk.is_target, d_target[:, None], zero)
         )
-        if chunk.is_filtered is not None:
-            d_logits = tf.where(chunk.is_filtered, zero, d_logits)
         if for_centers:
             d_units = tf.matmul(d_logits, embeddings, transpose_a=True)
             along = tf.reduce_sum(d_units * chunk.units, 1, keepdims=True)

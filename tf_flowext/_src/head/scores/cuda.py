@@ -76,15 +76,15 @@ def forward(params: Params, *, keeps_logits: bool) -> tuple[Scores, tf.Tensor]:
         fields = dispatch.cuda_op("class_scores", logits, chunks.labels(start), thresholds)
         return Scores(*fields), logits
 
-    def step(start: tf.Tensor, earlier: Scores) -> Scores:
-        merged = merge([earlier, scores_from(start)[0]])
+    def step(start: tf.Tensor, earlier: Any) -> Any:
+        merged = merge([Scores(*earlier), scores_from(start)[0]])
         return tf.nest.map_structure(
-            lambda x, like: tf.ensure_shape(x, like.shape), merged, earlier
+            lambda x, like: tf.ensure_shape(x, like.shape), merged[:3], earlier
         )
 
     scores, logits = scores_from(0)
     if not chunks.is_single:
-        scores = chunks.fold_later(step, scores)
+        scores = Scores(*chunks.fold_later(step, scores[:3]))
     if params.thresholds is None:
         scores = scores._replace(ranks=None)
     return scores, logits if keeps_logits else tf.zeros([0])
@@ -107,7 +107,7 @@ def backward(
         if logits is None:
             logits = tf.matmul(embeddings, units, transpose_b=True)
         d_logits = dispatch.cuda_op(
-            "class_scores_grad", logits, chunks.labels(start), residuals.others, *d_scores
+            "class_scores_grad", logits, chunks.labels(start), residuals.others, *d_scores[:2]
         )
         d_embeddings = tf.matmul(d_logits, units)
         if not for_centers:

@@ -14,6 +14,7 @@ from tf_flowext._src.head.scores.params import (
     Scores,
     or_empty,
 )
+from tf_flowext._src.kernels import philox
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.updates import storage
 from tf_flowext._src.updates.rules import Rule
@@ -67,9 +68,7 @@ def update(
     constants, dtype = rule.native_constants, params.embeddings.dtype
     if constants is None:
         raise ValueError(f"{OP}: the native kernel cannot apply the update rule {rule}")
-    hyper = Hyper(
-        **step._asdict(), beta1=constants.beta1, beta2=constants.beta2, epsilon=constants.epsilon
-    )
+    hyper = Hyper(*step[:5], constants.beta1, constants.beta2, constants.epsilon)
     scalars = [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), dtype) for x in hyper]
     d_embeddings = _call(
         "margin_softmax_update",
@@ -82,6 +81,11 @@ def update(
     for variable in variables:
         storage.share_reads(variable)
     return d_embeddings
+
+
+def words_of(stream: philox.Stream) -> tf.Tensor:
+    """A stream as the raw ops take it: its key, then its call."""
+    return tf.stack([tf.convert_to_tensor(x, tf.int64) for x in (stream.key, stream.call)])
 
 
 def _call(op: str, params: Params, **arguments: Any) -> Any:
@@ -98,4 +102,9 @@ def _call(op: str, params: Params, **arguments: Any) -> Any:
 
 
 def _backward_inputs(residuals: Residuals, d_scores: ScoreGradients) -> dict[str, tf.Tensor]:
-    return residuals._asdict() | {"d_others": d_scores.others, "d_target": d_scores.target}
+    return {
+        "others": residuals.others,
+        "logits": residuals.logits,
+        "d_others": d_scores.others,
+        "d_target": d_scores.target,
+    }

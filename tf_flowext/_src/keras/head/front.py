@@ -52,6 +52,11 @@ class Front(tf_seams.SavedModelChildren):
     l2 = _Option()
     exclude_from_clipping = _Option()
     seed = _Option()
+    margin = _Option()
+    label_smoothing = _Option()
+    class_names = _Option()
+    precision = _Option()
+    centers_dtype = _Option()
 
     name: str
     trainable: bool

@@ -47,6 +47,11 @@ class PartialFC(Front, keras.layers.Layer):
         l2: float = 0,
         exclude_from_clipping: bool = False,
         seed: int | None = None,
+        margin: Any = None,
+        label_smoothing: float = 0,
+        class_names: Any = None,
+        precision: str = "exact",
+        centers_dtype: Any = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"autocast": False, **kwargs})

@@ -52,6 +52,10 @@ class PartialFC(Front, tf.Module):
         l2: Adds `l2 * center` to each sampled row's gradient, as PyTorch's `weight_decay` does.
         exclude_from_clipping: Whether the optimizer's clipping leaves the centers out.
         seed: Fixes the first centers and the samples.
+        precision: `"fast"` trains with narrow products and a sampled gradient, within 2% of the
+            exact one. Evaluation is always exact.
+        centers_dtype: `"bfloat16"` keeps the centers and their optimizer state in 16 bits, and
+            rounds each update stochastically.
         dtype: `float32` or `float64`.
 
     Reference:
@@ -79,6 +83,11 @@ class PartialFC(Front, tf.Module):
         l2: float = 0,
         exclude_from_clipping: bool = False,
         seed: int | None = None,
+        margin: Any = None,
+        label_smoothing: float = 0,
+        class_names: Any = None,
+        precision: str = "exact",
+        centers_dtype: Any = None,
         trainable: bool = True,
         dtype: Any = tf.float32,
         name: str = "partial_fc",
