@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests.placement import admission_program
 from tests.support import assert_close, placeholder, stored
 
 ADDRESSES = [f"127.0.0.1:{port}" for port in (2220, 2221, 2222)]
@@ -42,8 +44,8 @@ def processes(*commands):
             process.wait()
 
 
-def worker(index):
-    return ["tf_flowext", "worker", f"--machine={index}", f"--port={2220 + index}"], {}
+def worker(index, *flags):
+    return ["tf_flowext", "worker", f"--machine={index}", f"--port={2220 + index}", *flags], {}
 
 
 def megabytes(pid, field):
@@ -79,11 +81,18 @@ def trained(job):
 
 
 def train_then_kill():
-    with processes(worker(1), worker(2)) as workers:
+    allowed = ["--allow", "127.0.0.2", admission_program.LISTED_SIX]
+    has_ipv6 = admission_program.add_ipv6_addresses()
+    with processes(worker(1), worker(2, *allowed)) as workers:
         flow.env.machine([{"addr": "127.0.0.1"}, *ADDRESSES[1:]])
         flow.env.ctrl_port(2220)
         flow.env.timeout(200)
-        assert flow.env.init() and not flow.env.init()
+        assert flow.env.init(allow="127.0.0.3") and not flow.env.init()
+        admitted = {"127.0.0.1": [2220, 2221, 2222], "127.0.0.2": [2222], "127.0.0.3": [2220]}
+        if has_ipv6:
+            admitted |= {admission_program.LISTED_SIX: [2222], admission_program.UNLISTED_SIX: []}
+        for source, ports in admitted.items():
+            assert [p for p in (2220, 2221, 2222) if admission_program.connects(source, p)] == ports
         assert (flow.current_machine_id(), flow.distributed.get_world_size()) == (0, 3)
         with pytest.raises(RuntimeError, match="too late"):
             flow.env.ctrl_port(1234)
@@ -176,6 +185,39 @@ def stop():
             flow.env.MachineError, match=r"machine 1 .*2221.* did not answer in 3 s"
         ):
             job(X[0], LABELS[0] % 50)
+
+
+def until_killed():
+    flow.env.machine(ADDRESSES[:2])
+    flow.env.timeout(200)
+    job = make_job(["1:0"])
+    while True:
+        job(X[0], LABELS[0])
+        print("stepped", flush=True)
+
+
+def killed_program():
+    share = 2 * CLASSES * FEATURES * 4 / 2**20
+    command = [sys.executable, "-m", "tests.placement.cluster_program", "until_killed"]
+    with processes(worker(1)) as (server,):
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as program:
+            try:
+                assert program.stdout.readline() == b"stepped\n"
+                # A program that is only suspended keeps its shards.
+                program.send_signal(signal.SIGSTOP)
+                time.sleep(5)
+                held = megabytes(server.pid, "VmRSS")
+                program.send_signal(signal.SIGCONT)
+                assert [program.stdout.readline() for _ in range(4)] == [b"stepped\n"] * 4
+            finally:
+                program.kill()
+        time.sleep(2)  # Less than a new program takes to import TensorFlow.
+        flow.env.machine(ADDRESSES[:2])
+        flow.env.timeout(200)
+        assert np.isfinite(make_job(["1:0"], classes=50)(X[0], LABELS[0] % 50)).all()
+        print(f"the worker held {held:.0f} MB, and then {megabytes(server.pid, 'VmRSS'):.0f}")
+        assert megabytes(server.pid, "VmRSS") < held - 0.8 * share
+        assert not admission_program.connects("127.0.0.3", 2221)
 
 
 def exit_beside_a_stopped_worker():

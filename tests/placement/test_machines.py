@@ -39,6 +39,7 @@ def isolated():
         "train_then_kill",
         "one_machine_opens_no_socket",
         "stop",
+        "killed_program",
         "missing_and_mistaken",
         "checkpoint",
         "exit_beside_a_stopped_worker",

@@ -82,6 +82,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     add = command("worker", "hold shards for a program that runs on another machine", worker.run)
     add("--machine", type=at_least(1), help="its index in flow.env.machine (default: TF_CONFIG)")
     add("--port", type=at_least(1), help="the port to listen on (default: TF_CONFIG)")
+    add(
+        "--allow",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ADDRESS",
+        help="the hosts or networks that may connect, besides this host and those of TF_CONFIG; "
+        "`any` trusts the whole network",
+    )
 
     train.add_to(commands)
     evaluate.add_to(commands)

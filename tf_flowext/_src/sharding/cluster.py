@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from tf_flowext._src.sharding import connection, machines
+from tf_flowext._src.sharding import connection, machines, programs
 from tf_flowext._src.sharding.machines import Machine
 
 
@@ -19,6 +19,7 @@ class Settings:
     Attributes:
         hosts: Each machine's host, and its port if that is not `port`.
         own: This process's machine, if its address does not tell.
+        allowed: Who may connect besides the machines.
     """
 
     hosts: list[tuple[str, int | None]] = dataclasses.field(default_factory=list)
@@ -26,6 +27,7 @@ class Settings:
     timeout: float = 60.0
     own: int | None = None
     resolver: Any = None
+    allowed: tuple[str, ...] = ()
 
     def size(self) -> int:
         """The number of machines."""
@@ -54,6 +56,10 @@ class Settings:
             )
         return found, own
 
+    def peers(self) -> list[str]:
+        """Who may connect to this machine's server."""
+        return [*(machine.address for machine in self.resolve()[0]), *self.allowed]
+
 
 settings = Settings()
 
@@ -63,7 +69,8 @@ def join() -> None:
     found, own = settings.resolve()
     if own:
         _serve_until_done(found[own], found[0])
-    connection.current = connection.Connection(found, settings.timeout)
+    connection.current = connection.Connection(found, settings.peers(), settings.timeout)
+    connection.current.run(lambda: programs.announce(found))
 
 
 def with_tf_config() -> Settings:
@@ -79,7 +86,7 @@ def with_tf_config() -> Settings:
 
 
 def _serve_until_done(own: Machine, first: Machine) -> NoReturn:
-    _server = machines.serve(own)
+    _server = machines.serve(own, settings.peers(), settings.timeout)
     probe = connection.Probe(first)
     probe.status(settings.timeout, await_start=True)
     try:

@@ -14,6 +14,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import tensorflow as tf
 
+from tf_flowext._src.base import admission
 from tf_flowext._src.sharding.machines import Machine, cluster_spec
 
 _Arguments = ParamSpec("_Arguments")
@@ -53,7 +54,7 @@ class Connection:
         timeout: The seconds that a machine may stay silent. A step may take any time.
     """
 
-    def __init__(self, machines: Sequence[Machine], timeout: float) -> None:
+    def __init__(self, machines: Sequence[Machine], peers: Sequence[str], timeout: float) -> None:
         self.machines, self.timeout = machines, timeout
         self._statuses = {probe: self._greet(probe) for probe in map(Probe, machines[1:])}
         self._loss: str | None = None
@@ -62,11 +63,16 @@ class Connection:
         self._thread.start()
         join = tf.config.experimental_connect_to_cluster
         try:
-            self.run(functools.partial(join, cluster_spec(machines), *machines[0].task, "grpc"))
+            with admission.only_from(str(machines[0]), machines[0].address, peers, timeout):
+                self.run(functools.partial(join, cluster_spec(machines), *machines[0].task, "grpc"))
+                # TensorFlow starts its server only when it first needs its devices.
+                self.run(tf.config.list_logical_devices)
         except tf.errors.OpError as error:
             raise MachineError(
                 f"{machines[0]}, which is this one, cannot start; is its port in use? {error.message}"
             ) from error
+        except OSError as error:
+            raise MachineError(str(error)) from None
 
     def run(self, function: Callable[[], _Result]) -> _Result:
         """`function()`, unless a machine fails first."""
@@ -86,13 +92,15 @@ class Connection:
         machine = probe.machine
         advice = f"start `tf-flowext worker` there, with a TF_CONFIG for the task {machine.task}"
         if machine.task == ("worker", machine.index):
-            advice += (
-                f" or with --machine {machine.index} --port {machine.address.rpartition(':')[2]}"
-            )
+            hosts = dict.fromkeys(each.address.rpartition(":")[0] for each in self.machines)
+            port = machine.address.rpartition(":")[2]
+            advice += f" or with --machine {machine.index} --port {port} --allow {' '.join(hosts)}"
         try:
             status = probe.status(self.timeout, await_start=True)
         except MachineError as error:
-            raise MachineError(f"{error}; {advice}") from None
+            raise MachineError(
+                f"{error}; {advice}. A worker is silent to any address that it does not allow"
+            ) from None
         if "/job:{}/replica:0/task:{}/".format(*machine.task).encode() not in status:
             raise MachineError(f"{machine} was started as another machine; {advice}")
         return status

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
+from tf_flowext._src.base import admission
 from tf_flowext._src.native import cuda_library, library
 
 Task = tuple[str, int]
@@ -61,11 +62,12 @@ def cluster_spec(machines: Sequence[Machine]) -> tf.train.ClusterSpec:
     return tf.train.ClusterSpec(jobs)
 
 
-def serve(own: Machine) -> tf.distribute.Server:
-    """Starts a server that runs the native kernels. It listens on every interface."""
+def serve(own: Machine, peers: Sequence[str], timeout: float) -> tf.distribute.Server:
+    """Starts a server that runs the native kernels. Only `peers` and this host can reach it."""
     library.load()
     cuda_library.load()
     try:
-        return tf.distribute.Server(cluster_spec([own]), *own.task, protocol="grpc")
+        with admission.only_from(str(own), own.address, peers, timeout):
+            return tf.distribute.Server(cluster_spec([own]), *own.task, protocol="grpc")
     except tf.errors.OpError as error:
         raise OSError(f"{own} cannot listen; is its port in use? {error.message}") from error

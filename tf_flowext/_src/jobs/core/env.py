@@ -1,7 +1,7 @@
 """`flow.env`: the machines that jobs run on. It lasts beyond `clear_default_session`."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -42,16 +42,20 @@ def timeout(seconds: float) -> None:
         connection.current.timeout = cluster.settings.timeout
 
 
-def init(cluster_resolver: Any = None, *, machine_id: int | None = None) -> bool:
+def init(
+    cluster_resolver: Any = None, *, machine_id: int | None = None, allow: str | Sequence[str] = ()
+) -> bool:
     """Connects to the other machines. With one machine, it does nothing and opens no socket.
 
     Call it before TensorFlow makes any tensor. On a machine other than the first it does not
-    return: the process serves the first machine, and exits when that one has.
+    return: the process serves the first machine, and exits when that one has. Only the listed
+    machines can connect to this one. Where the system cannot enforce that, it raises.
 
     Args:
         cluster_resolver: From `tf.distribute.cluster_resolver`. The default is the list given to
             `machine`, or else `TF_CONFIG`.
         machine_id: Which of `machine`'s list this is. The default is the first on this host.
+        allow: More names, addresses or networks that may connect. `"any"` trusts the whole network.
 
     Returns:
         False if it was already connected.
@@ -68,6 +72,10 @@ def init(cluster_resolver: Any = None, *, machine_id: int | None = None) -> bool
         if arguments.integer(op, "machine_id", machine_id, 0) >= count:
             raise ValueError(f"{op}: env.machine names {count} machines, so none is {machine_id}")
         _change(op, own=machine_id)
+    allowed = tuple(allow) if arguments.is_sequence(allow) else (allow,)
+    if not all(isinstance(entry, str) for entry in allowed):
+        raise TypeError(f"{op}: allow must be a string or a list of strings, got {allow!r}")
+    _change(op, allowed=allowed)
     cluster.settings = cluster.with_tf_config()
     join()
     return True
