@@ -30,6 +30,11 @@ class Files(Source):
             self._paths = tf.constant([os.fsencode(path) for path in paths], tf.string)
         self._folder = os.fsencode(os.getcwd()) + b"/"
 
+    @property
+    def paths(self) -> list[str]:
+        """Every image's path."""
+        return list(map(os.fsdecode, self._paths.numpy()))
+
     def read(self, indices: tf.Tensor) -> tf.Tensor:
         paths = tf.gather(self._paths, indices)
         # Relative paths must keep their meaning when the working directory changes.
