@@ -14,7 +14,8 @@ def uninstall(monkeypatch):
     assert "oneflow" not in sys.modules, "importing the package must not install the alias"
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     yield
-    vars(flow).pop("compatible", None)
+    for name in ("compatible", "core", "python"):
+        vars(flow).pop(name, None)
     for name in [name for name in sys.modules if name.partition(".")[0] == "oneflow"]:
         del sys.modules[name]
 
@@ -59,11 +60,24 @@ def test_it_leaves_an_imported_oneflow_alone():
         ("import oneflow.summary", "flow.summary is not provided by tf_flowext; use tf.summary"),
         ("from oneflow import Tensor", "flow.Tensor is not provided by tf_flowext; use tf.Tensor"),
         ("import oneflow.compatible.single_client.summary", "use tf.summary"),
-        ("import oneflow.python.framework", "none of its internals"),
-        ("import oneflow._src", "none of its internals"),
+        ("import oneflow.python.ops", "few of its internals"),
+        ("import oneflow._src", "few of its internals"),
     ],
 )
 def test_a_failed_import_says_why(statement, message):
     flow.compat.install()
     with pytest.raises(ImportError, match=message):
         exec(statement, {})
+
+
+def test_the_internals_that_published_programs_import():
+    flow.compat.install()
+    import oneflow.core.common.data_type_pb2 as data_types
+    import oneflow.core.job.initializer_conf_pb2 as initializers
+    import oneflow.core.operator.op_conf_pb2 as op_conf
+    from oneflow.python.framework import distribute
+
+    assert (op_conf.kNone, op_conf.kRelu) == (0, 3)
+    assert flow.cast([1.5], data_types.kInt32).numpy().tolist() == [1]
+    assert isinstance(flow.zeros_initializer(), initializers.InitializerConf)
+    assert distribute.split(1) == flow.distribute.split(1)

@@ -149,7 +149,6 @@ def test_a_chain_that_the_kernel_does_not_compute(head, reason):
         ({"configure": lambda c: c.enable_fuse_head(False)}, "enable_fuse_head(False)"),
         ({"configure": lambda c: c.use_xla_jit()}, "XLA"),
         ({"configure": lambda c: c.use_tensorrt()}, "TF-TRT"),
-        ({"configure": lambda c: c.enable_auto_mixed_precision()}, "mixed precision"),
         ({"configure": lambda c: c.enable_qat()}, "quantisation"),
         ({"centers": CENTERS.astype(np.float16)}, "float16"),
         ({"devices": 2, "settings": {"distribute": SPLIT(1)}}, "split along the features"),

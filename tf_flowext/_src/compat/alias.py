@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tf_flowext._src.base import coverage
+from tf_flowext._src.compat import internals
 
 # Holds an `oneflow.py` that calls `install`.
 STAND_IN_FOLDER = Path(__file__).with_name("path")
@@ -26,20 +27,9 @@ def install() -> None:
     vars(package)["compatible"] = sys.modules[compatible.__name__] = compatible
     for root in _ROOTS:
         sys.modules.update(_namespaces(root, package))
-    _install_record_messages(package)
+    sys.modules.update(internals.modules("oneflow", package))
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
-
-
-def _install_record_messages(package: types.ModuleType) -> None:
-    """Scripts that write OFRecord files import `oneflow.core.record.record_pb2`."""
-    from tf_flowext._src.data import record_pb2
-
-    core, record = types.ModuleType("oneflow.core"), types.ModuleType("oneflow.core.record")
-    vars(record).update(record_pb2=record_pb2, __path__=[])
-    vars(core).update(record=record, __path__=[])
-    vars(package)["core"] = sys.modules[core.__name__] = core
-    sys.modules.update({record.__name__: record, f"{record.__name__}.record_pb2": record_pb2})
 
 
 def _namespaces(name: str, module: types.ModuleType) -> Iterator[tuple[str, types.ModuleType]]:
@@ -61,7 +51,7 @@ class _Explainer(importlib.abc.MetaPathFinder):
                 if root in _ROOTS:
                     raise ModuleNotFoundError(
                         f"No module named {fullname!r}: oneflow is tf_flowext here, which has "
-                        "OneFlow's public namespaces and none of its internals",
+                        "OneFlow's public namespaces and few of its internals",
                         name=fullname,
                     )
 

@@ -4,7 +4,7 @@ import math
 
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments
+from tf_flowext._src.base import arguments, spellings
 from tf_flowext._src.jobs.core.apply import Value, public
 from tf_flowext._src.ops import qat
 from tf_flowext._src.ops.elementwise import of_floats, unary
@@ -39,9 +39,9 @@ def elu(x: Value, alpha: float = 1.0, name: str | None = None) -> Value:
 
 
 @public
-def sigmoid(x: Value, name: str | None = None) -> Value:
-    """`1 / (1 + exp(-x))`. Also `sigmoid_v2`."""
-    return of_floats("sigmoid", tf.sigmoid, x)
+def sigmoid(x: Value = None, name: str | None = None, *, input: Value = None) -> Value:
+    """`1 / (1 + exp(-x))`. Also `sigmoid_v2`, and `x` may be called `input`."""
+    return of_floats("sigmoid", tf.sigmoid, spellings.either("sigmoid", x=x, input=input))
 
 
 @public

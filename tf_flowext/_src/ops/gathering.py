@@ -33,7 +33,8 @@ def gather(
         validate_indices: Unused. Indices are always checked.
         axis: The default is `batch_dims`.
         batch_dims: If positive, all axes of `indices` but the last are batch axes, which `params`
-            shares, and the next axis of `params` is gathered. `axis` must then equal it.
+            shares, and the next axis of `params` is gathered. `axis` must then equal it. As in
+            OneFlow, the rank of `indices` decides, and not this number.
     """
     op = "gather"
     params = operands.operand(op, "params", params, min_rank=1)
@@ -45,9 +46,9 @@ def gather(
     if at != batch:
         raise ValueError(f"{op}: axis must equal a positive batch_dims, got {axis} and {batch}")
     dims, last = operands.dims(params), len(indices.shape) - 1
-    if not batch <= last < len(dims):
+    if not 1 <= last < len(dims):
         raise ValueError(
-            f"{op}: with batch_dims {batch}, indices must have rank {batch + 1} to {len(dims)}, "
+            f"{op}: with batch_dims {batch}, indices must have rank 2 to {len(dims)}, "
             f"got shape {operands.dims(indices)}"
         )
 

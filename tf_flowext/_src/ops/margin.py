@@ -25,10 +25,10 @@ def combined_margin_loss(
 
     Args:
         x: Cosines of shape `(batch, classes)`, which may be split on either axis.
-        label: Class ids of shape `(batch,)`. -1 leaves a row unchanged.
+        label: Class ids of shape `(batch,)` or `(batch, 1)`. -1 leaves a row unchanged.
     """
     op = "combined_margin_loss"
-    x, label = operands.floats(op, "x", x, 2), operands.integers(op, "label", label)
+    x, label = operands.floats(op, "x", x, 2), _flat(operands.integers(op, "label", label))
     dims = operands.dims(x)
     operands.require_shape(op, "label", label, dims[:1], f"x {dims}")
     margins = [arguments.number(op, f"m{i}", m) for i, m in enumerate((m1, m2, m3), 1)]
@@ -55,16 +55,17 @@ def distributed_partial_fc_sample(
     Args:
         weight: Of shape `(classes, ...)`. Its update is dense, unless the job's
             `indexed_slices_optimizer_conf` names it.
-        label: Class ids of shape `(batch,)`. -1 maps to -1.
+        label: Class ids of shape `(batch,)` or `(batch, 1)`. -1 maps to -1.
         seed: Makes the sequence of samples repeatable.
 
     Returns:
         `(mapped_label, sampled_label, sampled_weight)`, where `sampled_label[mapped_label]` is
-        `label` and `sampled_weight` is `weight[sampled_label]`.
+        `label` and `sampled_weight` is `weight[sampled_label]`. The first two have the rank of `label`.
     """
     op = "distributed_partial_fc_sample"
     weight = operands.floats(op, "weight", weight, min_rank=1)
-    label = operands.integers(op, "label", label, 1)
+    given = operands.integers(op, "label", label)
+    label = operands.operand(op, "label", _flat(given), 1)
     checks.require_dtype(op, "label", label.dtype, checks.INDICES)
     classes, total = operands.dims(weight)[0], arguments.integer(op, "num_sample", num_sample, 1)
     if classes is None:
@@ -101,4 +102,11 @@ def distributed_partial_fc_sample(
     mapped, sampled, centers = apply_to_parts(op, sample, weight, label, rule=rule)
     if type(centers) is Blob:
         centers = Blob(dataclasses.replace(centers.value, is_weight=True, bound=None))
+    if label is not given:
+        mapped, sampled = reshaping.expand_dims(mapped, 1), reshaping.expand_dims(sampled, 1)
     return mapped, sampled, centers
+
+
+def _flat(labels: Value) -> Value:
+    """A column of labels, as a decoder with `shape=(1,)` gives them, as a vector."""
+    return reshaping.squeeze(labels, [1]) if operands.dims(labels)[1:] == (1,) else labels

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments
+from tf_flowext._src.base import arguments, spellings
 from tf_flowext._src.jobs.core import distribute as distributing
 from tf_flowext._src.jobs.core import operands
 from tf_flowext._src.jobs.core import trace as tracing
@@ -23,21 +23,33 @@ def parallel_cast(
 
     `gradient_distribute` is checked but has no effect: a gradient always retraces its blob's way.
     """
-    return _laid_out("parallel_cast", input, distribute, gradient_distribute)
+    return laid_out("parallel_cast", input, distribute, gradient_distribute)
 
 
 @public
 def hierarchical_parallel_cast(
     input: Value,
-    parallel_distribution: Sequence[Any],
+    parallel_distribution: Sequence[Any] | None = None,
     grad_mode: str | None = None,
     grad_parallel_distribution: Sequence[Any] | None = None,
     name: str | None = None,
+    *,
+    nd_sbp: Sequence[Any] | None = None,
+    grad_nd_sbp: Sequence[Any] | None = None,
 ) -> Value:
-    """As `parallel_cast`, with a layout such as `"S(0)"`, `"B"` or `"P"` for each level."""
+    """As `parallel_cast`, with a layout such as `"S(0)"`, `"B"` or `"P"` for each level.
+
+    Later releases spell the two lists of layouts `nd_sbp` and `grad_nd_sbp`.
+    """
     op = "hierarchical_parallel_cast"
     arguments.choice(op, "grad_mode", grad_mode or "restore", ("restore", "identity", "manual"))
-    return _laid_out(op, input, parallel_distribution, grad_parallel_distribution)
+    wanted = spellings.either(op, parallel_distribution=parallel_distribution, nd_sbp=nd_sbp)
+    if wanted is None:
+        raise TypeError(f'{op}: give parallel_distribution, such as ["S(0)", "B"]')
+    backward = spellings.either(
+        op, grad_parallel_distribution=grad_parallel_distribution, grad_nd_sbp=grad_nd_sbp
+    )
+    return laid_out(op, input, wanted, backward)
 
 
 @public
@@ -46,9 +58,10 @@ def cast_to_current_logical_view(x: Value) -> Value:
     return reshaping.identity(operands.operand("cast_to_current_logical_view", "x", x))
 
 
-def _laid_out(op: str, value: Any, wanted: Any, for_gradient: Any) -> Value:
+def laid_out(op: str, value: Any, wanted: Any, for_gradient: Any = None) -> Value:
+    """`value` on the current placement, in the `wanted` layout."""
     if isinstance(value, Repeated):
-        return Repeated([_laid_out(op, frame, wanted, for_gradient) for frame in value.frames])
+        return Repeated([laid_out(op, frame, wanted, for_gradient) for frame in value.frames])
     x = operands.operand(op, "input", value)
     for level in for_gradient if arguments.is_sequence(for_gradient) else [for_gradient]:
         distributing.level(op, level, len(x.shape))

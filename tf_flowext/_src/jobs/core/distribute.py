@@ -59,9 +59,12 @@ def level(op: str, wanted: Any, rank: int) -> Level | None:
 
 
 def layout(op: str, wanted: Any, dims: Dims, placement: Placement) -> Layout:
-    """From one `level` for the whole placement, or a list with one for each of its levels."""
+    """From one `level` for the whole placement, or a list with one for each of its levels.
+
+    An empty list, like None, asks for a copy on each device.
+    """
     depth = len(placement.hierarchy)
-    each = list(wanted) if arguments.is_sequence(wanted) else [wanted] * depth
+    each = (list(wanted) or [None] * depth) if arguments.is_sequence(wanted) else [wanted] * depth
     if len(each) != depth:
         raise ValueError(
             f"{op}: hierarchy {placement.hierarchy} needs {depth} layouts, got {list(map(str, each))}"

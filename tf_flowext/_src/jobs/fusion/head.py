@@ -82,7 +82,7 @@ class Head:
         chain, use, rows = self.chain, self.use, None
         span = part.span(1, 0) or range(centers.shape[0])
         if self.classes:
-            rows = tf.cast(self.classes.shards[part.rank], tf.int64) - span.start
+            rows = tf.cast(tf.reshape(self.classes.shards[part.rank], [-1]), tf.int64) - span.start
             span = self.classes.boxes[part.rank][0] or range(rows.shape[0])
         elif not (use and self.has_whole_gradients):
             # The chain gave a dense gradient, and the gradient of a reshape makes rows dense.

@@ -112,9 +112,6 @@ def _require_settings(trace: Trace, chain: Chain) -> None:
         "the job uses TF-TRT, which converts the ops as written": (
             options.tensorrt.enabled and not trace.is_training
         ),
-        "mixed precision runs its matmul in float16, and the kernel has float32": (
-            options.mixed_precision and chain.product.results[0].dtype == tf.float32
-        ),
         "quantisation-aware training rounds around its matmul": (
             options.qat.enabled and chain.product.scope.allows_qat
         ),
