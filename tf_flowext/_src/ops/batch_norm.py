@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.jobs.core import channels, operands
+from tf_flowext._src.jobs.core import channels, operands, precision
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value, apply, public
 from tf_flowext._src.kernels import batch_norm, checks
@@ -60,13 +60,43 @@ def batch_normalization(
         return tf.cast(y if shift is None else y + shift, t.dtype)
 
     center = aligned("mean", mean)
-    return qat.fused("norm", lambda t: each(op, normalize, t, center, factor, *shifts), x)
+
+    def run(given: Value) -> Value:
+        t, widen = _as_computed(given)
+        return widen(each(op, normalize, t, center, factor, *shifts))
+
+    return qat.fused("norm", run, x)
 
 
 def with_batch_statistics(
     op: str, x: Value, axis: int, offset: Value | None, scale: Value | None, epsilon: float
 ) -> tuple[Value, Value, Value]:
     """`(normalised, mean, unbiased variance)`. In the consistent view, over all devices' examples."""
+    x, widen = _as_computed(x)
+    y, mean, variance = _with_batch_statistics(op, x, axis, offset, scale, epsilon)
+    return widen(y), mean, variance
+
+
+def _as_computed(x: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """`x` in float16 if mixed precision made it so, and what gives a result the dtype of `x`.
+
+    The statistics and the parameters stay float32, so `precision`'s tables cannot list this op.
+    """
+    is_held_last = channels.is_held_last(x)
+    if (half := precision.half_of(channels.last(x) if is_held_last else x)) is None:
+        return x, lambda y: y
+
+    def widen(y: Value) -> Value:
+        if channels.is_held_last(y):
+            return channels.first(precision.widened(channels.last(y)))
+        return precision.widened(y)
+
+    return channels.first(half) if is_held_last else half, widen
+
+
+def _with_batch_statistics(
+    op: str, x: Value, axis: int, offset: Value | None, scale: Value | None, epsilon: float
+) -> tuple[Value, Value, Value]:
     scope, rank = tracing.require(op).scope, len(x.shape)
     if (scope.is_mirrored or len(scope.placement) == 1) and x.dtype != tf.float64:
         return _on_last_axis(x, axis, lambda y: _fused(op, y, offset, scale, epsilon))
@@ -108,7 +138,7 @@ def _fused(op: str, x: Value, offset: Value | None, scale: Value | None, epsilon
         # Not the kernel's composite: a GPU has cuDNN for this op.
         images = t if t.shape.rank == 4 else tf.reshape(t, [-1, 1, 1, features])
         y, mean, variance, *_ = tf.raw_ops.FusedBatchNormV3(
-            x=tf.cast(images, tf.float32),
+            x=images if t.dtype == tf.float16 else tf.cast(images, tf.float32),
             scale=slope,
             offset=shift,
             mean=[],

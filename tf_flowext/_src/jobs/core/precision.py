@@ -73,7 +73,14 @@ def widened(x: Blob) -> Blob:
     return Blob(widen(x.value), Twin(_HALF, x, widen)) if x.dtype == tf.float16 else x
 
 
-def _narrow(x: Blob) -> Blob:
-    if x.twin and x.twin.kind == _HALF:
+def half_of(x: object) -> Blob | None:
+    """The float16 blob that `x` was `widened` from, if it was."""
+    if isinstance(x, Blob) and x.twin and x.twin.kind == _HALF:
         return x.twin.source.with_distribute(x.hint)
+    return None
+
+
+def _narrow(x: Blob) -> Blob:
+    if (half := half_of(x)) is not None:
+        return half
     return Blob(x.value.map(lambda shard: tf.cast(shard, tf.float16))).with_distribute(x.hint)
