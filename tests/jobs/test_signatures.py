@@ -2,6 +2,7 @@
 
 import collections
 import typing
+from typing import Annotated
 
 import numpy as np
 import pytest
@@ -243,3 +244,20 @@ def test_a_shape_is_a_size():
     returning(None, lambda x: shapes.append(x.shape if isinstance(x, flow.Blob) else None))(X)
     assert shapes == [(2, 3)] and isinstance(shapes[0][1:], flow.Size)
     assert (shapes[0].numel(), shapes[0].index(3), shapes[0].rank) == (6, 1, 2)
+
+
+def test_annotated_spells_inputs_and_results_for_type_checkers():
+    vector = Annotated[flow.Blob, "a note", flow.typing.Numpy.Placeholder((2,), flow.int32)]
+    array = Annotated[flow.Blob, flow.typing.Numpy]
+
+    @flow.global_function()
+    def job(x: vector, pair: tuple[vector, vector]) -> tuple[array, array]:
+        return x + pair[0], x * pair[1]
+
+    results = job([1, 2], ([3, 4], [5, 6]))
+    assert [(y.dtype, y.tolist()) for y in results] == [(np.int32, [4, 6]), (np.int32, [5, 12])]
+    with pytest.raises(TypeError, match="declare the parameter"):
+
+        @flow.global_function()
+        def undeclared(x: Annotated[flow.Blob, "a note"]):
+            return x

@@ -191,6 +191,9 @@ class Parameters:
 
 
 def _declaration(written: Any) -> Any:
+    if typing.get_origin(written) is typing.Annotated:
+        found = (_declaration(each) for each in typing.get_args(written)[::-1])
+        return next((each for each in found if each is not None), None)
     if isinstance(written, FixedTensorDef):
         return written
     if typing.get_origin(written) is tuple:

@@ -50,7 +50,7 @@ class Callback(Generic[_T]):
 
 def for_call(job: str, annotation: Any, returned: Any, blobs: list[Blob]) -> Builder:
     """What a call gives for the `returned` blobs, which are added to `blobs`."""
-    who = f"job {job!r}"
+    who, annotation = f"job {job!r}", _meant(annotation)
     if annotation is None or (annotation is UNANNOTATED and returned is None):
         if returned is not None:
             raise TypeError(f"{who} is annotated to return None, but returns {returned!r}")
@@ -66,13 +66,14 @@ def for_call(job: str, annotation: Any, returned: Any, blobs: list[Blob]) -> Bui
 
 def builder(who: str, annotation: Any, value: Any, blobs: list[Blob]) -> Builder:
     """Checks that `value` is nested as `annotation` says, and adds its blobs to `blobs`."""
+    annotation = _meant(annotation)
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if annotation is UNANNOTATED or origin is Bundle:
         if isinstance(value, tuple | list | dict):
             return _container(who, [annotation] * len(value), value, blobs)
         if value is None:
             return lambda arrays: None
-        return _leaf(who, members[0] if members else annotation, value, blobs)
+        return _leaf(who, _meant(members[0]) if members else annotation, value, blobs)
     if origin not in (tuple, list, dict) or not members:
         return _leaf(who, annotation, value, blobs)
     is_fixed = origin is tuple and members[-1] is not Ellipsis
@@ -80,6 +81,15 @@ def builder(who: str, annotation: Any, value: Any, blobs: list[Blob]) -> Builder
         raise TypeError(f"{who} is annotated with {annotation}, but gives {value!r}")
     each = members if is_fixed else [members[1 if origin is dict else 0]] * len(value)
     return _container(who, each, value, blobs)
+
+
+def _meant(annotation: Any) -> Any:
+    """`X`, for `Annotated[T, X]`, whose `T` is for type checkers. Others' metadata is passed over."""
+    if typing.get_origin(annotation) is not typing.Annotated:
+        return annotation
+    kind, *metadata = typing.get_args(annotation)
+    ours = (Numpy, ListNumpy, Bundle, Callback, tuple, list, dict)
+    return next((x for x in metadata if (typing.get_origin(x) or x) in ours), kind)
 
 
 def _container(who: str, annotations: Sequence[Any], value: Any, blobs: list[Blob]) -> Builder:
