@@ -9,12 +9,14 @@ from tf_flowext._src.jobs.core.config import (
     gpu_device_num,
     machine_num,
 )
+from tf_flowext._src.jobs.core.env import ctrl_port
 from tf_flowext._src.ops.user_op_libraries import load_library
 from tf_flowext._src.ops.user_op_libraries import load_library as load_library_now
 
 __all__ = [
     "compute_thread_pool_size",
     "cpu_device_num",
+    "ctrl_port",
     "enable_legacy_model_io",
     "enable_tensor_float_32_compute",
     "gpu_device_num",

@@ -25,11 +25,11 @@ ACCEPTED: dict[str, list[str]] = {
         # Keywords. Those for SSP are read only by a part that is not provided.
         "flow.experimental.scope.config": """checkpointing pipeline_stage_id_hint
             ssp_num_stages ssp_stage_id""",
-        "FunctionConfig": """all_reduce_fp16 all_reduce_group_min_mbyte all_reduce_group_num
+        "FunctionConfig": """all_reduce_group_min_mbyte all_reduce_group_num
             all_reduce_group_size_warmup all_reduce_lazy_ratio allow_cpu_return_op concurrency_width
             cudnn_buf_limit_mbyte cudnn_conv_force_bwd_data_algo cudnn_conv_force_bwd_filter_algo
             cudnn_conv_force_fwd_algo cudnn_conv_heuristic_search_algo
-            cudnn_conv_use_deterministic_algo_only disable_all_reduce_sequence
+            disable_all_reduce_sequence
             do_parallel_cast_before_widening_type_cast enable_all_reduce_group enable_cudnn
             enable_cudnn_fused_normalization_add_relu enable_float_compute_for_half_gemm
             enable_fuse_add_to_output enable_fuse_cast_scale enable_fuse_model_update_ops
@@ -59,7 +59,7 @@ INSTEAD: dict[str, list[str]] = {
             nn.Module.to scope.current_scope""",
         "flow.parallel_cast, or the mirrored view": "advanced eager_nccl_all_reduce",
         "flow.user_op_builder with flow.register_op": """builtin_op
-            consistent_user_op_module_builder experimental.custom_op_module user_op_module_builder""",
+            consistent_user_op_module_builder user_op_module_builder""",
         "flow.env.machine": """deprecated.delete_worker_by_bootstrap
             deprecated.delete_worker_of_multi_process env.init_bootstrap_confs""",
         "flow.checkpoint.get and flow.checkpoint.save": "load save",
@@ -72,17 +72,12 @@ INSTEAD: dict[str, list[str]] = {
         "flow.typing annotations, which are always checked": "experimental.enable_typing_check",
         "tf.profiler and TensorBoard": "experimental.get_job_set",
         "tf.summary, on a job's results": "summary",
-        "tf.sysconfig": """sysconfig.get_compile_flags sysconfig.get_include sysconfig.get_lib
-            sysconfig.get_link_flags sysconfig.has_rpc_backend_grpc sysconfig.has_rpc_backend_local""",
+        "tf.sysconfig": "sysconfig.has_rpc_backend_grpc sysconfig.has_rpc_backend_local",
         "Python's warnings module": "is_deprecated",
         "flow.slice": "pad_grad sync_dynamic_resize",
-        "tf.RaggedTensor": """gen_tensor_buffer tensor_buffer_to_list_of_tensors""",
-        "flow.data.ofrecord_reader and its decoders": """data.BlobConf data.ImageCodec
-            data.ImagePreprocessor data.ImageResizePreprocessor data.NormByChannelPreprocessor
-            data.RawCodec data.decode_ofrecord data.ofrecord_loader""",
-        "tf.data with flow.data.dataset_reader": """data.MegatronGPTMMapDataLoader
-            data.OneRecDecoder data.coco_reader data.megatron_gpt_mmap_data_loader
-            data.onerec_decoder data.onerec_reader""",
+        "tf.RaggedTensor": """gen_tensor_buffer tensor_buffer_to_list_of_tensors
+            typing.ListListNumpy""",
+        "tf.data with flow.data.dataset_reader": "data.coco_reader",
         "tf.image": """detection object_bbox_flip object_bbox_scale object_segmentation_polygon_flip
             object_segmentation_polygon_scale object_segmentation_polygon_to_mask""",
     }.items()

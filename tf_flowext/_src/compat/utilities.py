@@ -32,6 +32,26 @@ def with_xla() -> bool:
     return bool(tf.test.is_built_with_xla())
 
 
+def get_include() -> str:
+    """The folder of TensorFlow's C++ headers, for building an op that `config.load_library` loads."""
+    return str(tf.sysconfig.get_include())
+
+
+def get_lib() -> str:
+    """The folder of TensorFlow's framework library."""
+    return str(tf.sysconfig.get_lib())
+
+
+def get_compile_flags() -> list[str]:
+    """The compiler's flags for an op that is written against TensorFlow's C++ API."""
+    return list(tf.sysconfig.get_compile_flags())
+
+
+def get_link_flags() -> list[str]:
+    """The linker's flags for an op that is written against TensorFlow's C++ API."""
+    return list(tf.sysconfig.get_link_flags())
+
+
 def scope_config(**kwargs: Any) -> contextlib.AbstractContextManager[None]:
     """A block with settings for its ops.
 

@@ -199,6 +199,20 @@ class FunctionConfig(_Settings):
         """
         self.options.mixed_precision = bool(value)
 
+    def all_reduce_fp16(self, value: bool = True) -> None:
+        """Sums dense float32 gradients across devices in float16, which halves their traffic.
+
+        Each is scaled to fit first, so the error is relative to its largest element.
+        """
+        self.options.sums_in_half = bool(value)
+
+    def cudnn_conv_use_deterministic_algo_only(self, value: bool = True) -> None:
+        """Runs each step under TensorFlow's op determinism, so that a GPU repeats its results.
+
+        That covers all the step's ops, and any that another thread runs at the same time.
+        """
+        self.options.is_deterministic = bool(value)
+
     def indexed_slices_optimizer_conf(self, value: Mapping[str, Any]) -> None:
         """Updates only the gathered rows of `{"include_op_names": {"op_name": [variables]}}`."""
         op = "indexed_slices_optimizer_conf"

@@ -30,6 +30,8 @@ class Options:
     is_mirrored: bool = False
     placement: Request | None = None
     mixed_precision: bool = False
+    sums_in_half: bool = False
+    is_deterministic: bool = False
     row_wise: tuple[str, ...] = ()
     fuses_head: bool = True
     xla: bool = False

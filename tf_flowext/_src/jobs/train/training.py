@@ -15,7 +15,7 @@ from tf_flowext._src.jobs.io.watch import DIFF_WATCHERS, Watcher
 from tf_flowext._src.jobs.train import accumulation, backward, legacy_training, optimizers
 from tf_flowext._src.jobs.train.optimizers import LOSSES, TRAINING
 from tf_flowext._src.jobs.train.update import Update
-from tf_flowext._src.sharding import notes, transfer
+from tf_flowext._src.sharding import half_sums, notes, transfer
 from tf_flowext._src.sharding.sharded import Sharded
 from tf_flowext._src.updates.clipping import Totals, square_sum
 from tf_flowext._src.updates.loss_scale import DynamicLossScale, StaticLossScale
@@ -180,7 +180,8 @@ class Step:
         dense = gradients.dense(update.blob)
         assert dense is not None
         with notes.because(f"the gradient of {variable.name}"):
-            summed = transfer.move(dense, variable.placement, variable.layout)
+            move = half_sums.move if self._trace.options.sums_in_half else transfer.move
+            summed = move(dense, variable.placement, variable.layout)
         return [Gradient(shard) for shard in summed.shards]
 
     def _write_if_finite(self) -> None:
