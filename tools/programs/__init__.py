@@ -1,0 +1,1 @@
+"""Runs OneFlow's published programs, unchanged, on tiny data: `python -m tools.programs`."""
