@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
-.PHONY: environments graphviz wheel matrix test-install reference
+.PHONY: environments graphviz wheel matrix test-install reference programs
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -70,6 +70,11 @@ lint: $(VENV)/test.stamp
 
 bench: $(VENV)/bench.stamp $(LIBRARY)
 	@$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# OneFlow's published programs, which it clones from GitHub.
+programs: $(VENV)/test.stamp $(LIBRARY)
+	$(VENV)/bin/python $(INSTALL) easydict opencv-python-headless pandas
+	$(VENV)/bin/python -m tools.programs $(ARGS)
 
 # Needs nvcc and a C++ compiler, and no virtual environment.
 cuda-check:

@@ -84,6 +84,7 @@ from tf_flowext._src.jobs.io.watch import watch, watch_diff
 from tf_flowext._src.jobs.run.job import global_function
 from tf_flowext._src.jobs.train.from_keras import from_keras
 from tf_flowext._src.layers.categorical import categorical_ordinal_encode
+from tf_flowext._src.ops.arithmetic import add as broadcast_add
 from tf_flowext._src.ops.arithmetic import clip_by_value
 from tf_flowext._src.ops.arithmetic import clip_by_value as clamp
 from tf_flowext._src.ops.arithmetic import clip_by_value as clip
@@ -202,6 +203,7 @@ __all__ = [
     "argwhere",
     "assign",
     "bfloat16",
+    "broadcast_add",
     "broadcast_like",
     "broadcast_to_compatible_with",
     "cast",

@@ -43,6 +43,17 @@ def trains_in_xla_clusters(folder):
     trains_a_job(folder, xla=True, through=in_python)
 
 
+def runs_deterministically(_):
+    config = flow.FunctionConfig()
+    config.cudnn_conv_use_deterministic_algo_only(True)
+
+    @flow.global_function(function_config=config)
+    def double(x: placeholder(X)) -> flow.typing.Numpy:
+        return 2 * x
+
+    assert_close(double(X), 2 * X)
+
+
 def trains_under_a_strategy(folder):
     with mirrored(2).scope():
         trains_a_job(folder)

@@ -22,7 +22,7 @@ SAME = {
     features.trains_a_job: [
         *("_inference_function", "context", "call_function", "InterpolateRuntimeError"),
         *("EagerTensor", "ensure_initialized", "_registry", "_functions", "in_save_context"),
-        *("GraphOrParentsInXlaContext", "pack_tangents", "Trackable"),
+        *("GraphOrParentsInXlaContext", "pack_tangents", "Trackable", "FuncRegistry"),
     ],
     features.trains_in_xla_clusters: [
         *("_attr_scope", "get_registered_kernels_for_op", "context", "_call_flat"),
@@ -46,6 +46,7 @@ SAME = {
 # And those without which it fails.
 FAILS = {
     features.trains_a_job: ["ResourceVariable"],
+    features.runs_deterministically: ["is_op_determinism_enabled", "disable_op_determinism"],
     features.replaces_an_input: ["_update_input"],
     features.runs_a_keras_layer_in_a_job: ["default_variable_creator_v2", "_flatten_layers"],
     features.writes_a_job_s_checkpoint: CHECKPOINTS,

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments, notices
-from tf_flowext._src.jobs.core import env, session
+from tf_flowext._src.jobs.core import callbacks, env, session
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.function_config import FunctionConfig
 from tf_flowext._src.jobs.core.options import Options
@@ -22,6 +22,7 @@ from tf_flowext._src.jobs.run import forward, stepping, tensorrt, xla
 from tf_flowext._src.jobs.run.explanation import Explanation, explained
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.sharding import connection, notes, strategies, traffic
+from tf_flowext._src.tf_seams import steps
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,6 +172,14 @@ class Job:
                 self.name, concrete, self._options, trains, fed, accelerator
             )
         run = accelerator.run if accelerator else tf_seams.eager_caller(concrete)
+        if self._options.is_deterministic:
+            run = steps.deterministic_kernels()(run)
+            if connection.current:
+                notices.warn_once(
+                    f"job {self.name!r} asks for deterministic kernels, which other machines use "
+                    "only if their workers were started with TF_DETERMINISTIC_OPS=1"
+                )
+        callbacks.register(self.name, concrete.graph)
         self._built = _Built(scope, concrete, noted, run, deliveries[-1], accelerator)
         self._session.releases.append(functools.partial(setattr, self, "_built", None))
         return self._built
@@ -206,7 +215,9 @@ class Job:
         return [[tf.constant(index, tf.int64)] for index in range(self._micro_batches)]
 
     def _run_eagerly(self, scope: tracing.Scope, tensors: Sequence[tf.Tensor]) -> Any:
-        with self._dropping_new_variables_on_error():
+        is_deterministic = self._options.is_deterministic
+        kernels = steps.deterministic_kernels() if is_deterministic else contextlib.nullcontext()
+        with self._dropping_new_variables_on_error(), kernels:
             return self._trace(scope, tensors, tf.GradientTape(watch_accessed_variables=False))
 
     @contextlib.contextmanager
