@@ -1,8 +1,9 @@
 """The replicas of a `tf.distribute` strategy, which share a head's classes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
 OP = "PartialFC"
@@ -119,6 +120,23 @@ class Replicas:
         """Every replica's `x` along axis 0, with no gradient."""
         # A strategy's all-gather takes two rounds, and the host waits for the first.
         return self.total(self.place_of(x).padded(x) if self.count > 1 else x)
+
+    def of_each(self, numbers: Sequence[int]) -> np.ndarray:
+        """Exchanges `numbers` among the workers now, and gives a row of them for each replica."""
+        rows = np.tile(np.array(numbers, np.int64), [self.count, 1])
+
+        def own(context: Any) -> tf.Tensor:
+            is_own = np.arange(self.count) == context.replica_id_in_sync_group
+            return tf.constant(rows * is_own[:, None])
+
+        def exchange() -> None:
+            with tf.init_scope():
+                each = self.strategy.experimental_distribute_values_from_function(own)
+                rows[:] = self.strategy.reduce("SUM", each, axis=None).numpy()
+
+        if not self.are_local:
+            self.across(exchange)
+        return rows
 
     def across(self, action: Callable[[], Any]) -> None:
         """Runs `action` once, outside any replica, as a variable of the strategy needs."""

@@ -4,7 +4,9 @@ import contextvars
 import functools
 import random
 import weakref
+import zipfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -18,7 +20,7 @@ from tf_flowext._src.head.table import RIGHT_LOOP, Table
 from tf_flowext._src.kernels import philox
 from tf_flowext._src.kernels.zeros import zeros
 from tf_flowext._src.sharding import layouts
-from tf_flowext._src.storage import store
+from tf_flowext._src.storage import keras_initializers, store
 
 # Whether the optimizer that is running was called by a head.
 in_a_head_s_step = contextvars.ContextVar("in_a_head_s_step", default=False)
@@ -29,7 +31,8 @@ def _require_a_head_s_step(centers: tf.Variable) -> tf.Variable:
     if not in_a_head_s_step.get():
         raise ValueError(
             f"{OP}: l2 and exclude_from_clipping do not reach an optimizer that trains the centers as "
-            f"a weight. Use PartialFCModel. {RIGHT_LOOP}"
+            f"a weight, nor does the rounding that bfloat16 centers need. Use PartialFCModel. "
+            f"{RIGHT_LOOP}"
         )
     return centers
 
@@ -38,11 +41,16 @@ class State:
     """A head's shards in this process, by replica id. There are none until the features are known.
 
     Attributes:
+        dtype: The type in which the head computes.
+        storage_dtype: The type of the centers and of their slots.
         variables: The shards' centers, in a list that lasts as long as the head.
         slots: The state of the latest optimizer, which is the one that is saved.
+        slots_by_optimizer: That of each optimizer that still exists.
         omissions: How often a model has listed its trainable variables without these centers.
         has_run_under_xla: Whether a step may have set `ShardVariables.bad_label`.
         keeps_bad_label: Whether a caller clears that label, once it has raised for it.
+        assets_to_write: The assets folder of the `.keras` file that is being written, if any.
+        assets_to_read: That of the latest one to be read, on the disk or in the archive.
     """
 
     def __init__(self, config: HeadConfig, dtype: tf.DType, path: str, name: str) -> None:
@@ -54,6 +62,9 @@ class State:
                 f"got {config.num_classes}"
             )
         self.config, self.dtype, self.path, self._name = config, dtype, path, name
+        self.storage_dtype = tf.as_dtype(config.centers_dtype or dtype)
+        self.assets_to_write: Path | None = None
+        self.assets_to_read: Path | zipfile.Path | None = None
         self.features: int | None = None
         self.shards: dict[int, ShardVariables] = {}
         self.variables: list[tf.Variable] = []
@@ -61,10 +72,11 @@ class State:
         self.omissions = 0
         self.has_run_under_xla = self.keeps_bad_label = False
         key = sampling.key_of(config)
-        self._key = random.getrandbits(63) if key is None else key
-        self._slots_by_optimizer: weakref.WeakKeyDictionary[Any, Slots] = (
-            weakref.WeakKeyDictionary()
+        # Every replica computes the whole batch's random margins, so all need one key.
+        self._key = (
+            int(self.replicas.of_each([random.getrandbits(63)])[0, 0]) if key is None else key
         )
+        self.slots_by_optimizer: weakref.WeakKeyDictionary[Any, Slots] = weakref.WeakKeyDictionary()
 
     @property
     def first(self) -> ShardVariables:
@@ -72,6 +84,11 @@ class State:
         if not self.shards:
             raise ValueError(f"{OP}: it has no centers yet. Call it, or build((None, features))")
         return next(iter(self.shards.values()))
+
+    @property
+    def is_rounded(self) -> bool:
+        """Whether the centers are stored in a narrower type than the head computes in."""
+        return self.storage_dtype != self.dtype
 
     def current(self) -> ShardVariables:
         """The shard of the replica that runs this code."""
@@ -86,20 +103,28 @@ class State:
                 )
             return
         shape = self.config.centers_shape(features)
+        initializer = self.config.initializer
+        if self.is_rounded:
+            # Keras's would draw a whole float32 array, twice the size of the centers.
+            initializer = keras_initializers.in_pieces(initializer, shape) or initializer
         with tf.init_scope():
-            unbound = sampling.FirstCenters(self.config.initializer, sampling.key_of(self.config))
+            unbound = sampling.FirstCenters(initializer, sampling.key_of(self.config))
             first = unbound.bound_to(self.path, shape, self.dtype)
         key = (
             philox.key_of(self._key, "centers") if first.seed is None else philox.key_of(first.seed)
         )
-        draw = functools.partial(first.elements, philox.Stream(key), self.dtype)
-        is_plain = not (self.config.l2 or self.config.exclude_from_clipping)
+
+        def draw(start: int, count: int) -> tf.Tensor:
+            values = first.elements(philox.Stream(key), self.dtype, start, count)
+            return tf.cast(values, self.storage_dtype)
+
+        is_plain = not (self.config.l2 or self.config.exclude_from_clipping or self.is_rounded)
         shards, constraint = {}, None if is_plain else _require_a_head_s_step
         for replica, device in self.replicas.devices.items():
             span = layouts.balanced(range(shape[0]), self.replicas.count, replica)
             with tf_seams.eagerly_on(device):
                 sizes = (len(span), *shape[1:])
-                first_value = zeros(sizes, self.dtype, device)
+                first_value = zeros(sizes, self.storage_dtype, device)
                 centers = tf_seams.keras_weight(first_value, self._name, self.path, constraint)
                 del first_value
                 store.fill(centers, draw, shape, (span, *[None] * len(sizes[1:])))
@@ -111,6 +136,9 @@ class State:
                     norm_statistics=small_variable(self.config.first_margin_state, self.dtype),
                     hyperparameters=small_variable(self.config.hyperparameters.flat(), self.dtype),
                     bad_label=small_variable(-1),
+                )
+                shards[replica].usage = (
+                    tf_seams.plain_variable(tf.zeros(sizes[:2])) if len(shape) == 3 else None
                 )
         self.features, self.shards = features, shards
         self.variables += [shard.centers for shard in shards.values()]
@@ -130,13 +158,21 @@ class State:
     def table(self) -> Table:
         """The centers over all the shards."""
         _ = self.first
-        return self._table(self.variables)
+        return self.table_of(self.variables)
 
     def slot_table(self, name: str) -> Table:
         """A slot of the latest optimizer over all the shards."""
-        return self._table([self.slots.of(shard).variables[name] for shard in self.shards.values()])
+        return self.table_of(
+            [self.slots.of(shard).variables[name] for shard in self.shards.values()]
+        )
 
-    def _table(self, parts: Sequence[tf.Variable]) -> Table:
+    @property
+    def usage_table(self) -> Table:
+        """The votes for each sub-center over all the shards: `(classes, sub_centers)`."""
+        return self.table_of([shard.usage for shard in self.shards.values()])
+
+    def table_of(self, parts: Sequence[tf.Variable]) -> Table:
+        """A variable of each shard, in their order, as one array."""
         shape = (self.config.num_classes, *parts[0].shape[1:])
         return Table(self.replicas, shape, [shard.span for shard in self.shards.values()], parts)
 
@@ -161,6 +197,11 @@ class State:
 
         Under a strategy it is a mirror: a copy on each replica, which they read from then on.
         """
+        if self.is_rounded:
+            raise ValueError(
+                f"{OP}: {self.storage_dtype.name} centers need an optimizer that goes by rows, such "
+                "as SGD or Adam. Any other would round its small steps away"
+            )
         if not self.replicas.has_strategy:
             return self.first.centers
         if self.table.mirror is None:
@@ -185,14 +226,14 @@ class State:
 
     def expect(self, optimizer: Any) -> None:
         """Makes the state of a newly compiled `optimizer` the one that is saved and restored."""
-        known = self._slots_by_optimizer
+        known = self.slots_by_optimizer
         # State that was restored before any optimizer came waits for `claim`.
         if optimizer in known or not self.slots.is_restored or self.slots in known.values():
             self.slots = known.setdefault(optimizer, Slots())
 
     def return_to(self, optimizer: Any) -> None:
         """Makes the state of `optimizer` the one that is saved and restored, if it has stepped."""
-        if (slots := self._slots_by_optimizer.get(optimizer)) and slots.is_claimed:
+        if (slots := self.slots_by_optimizer.get(optimizer)) and slots.is_claimed:
             self.slots = slots
 
     def claim(self, optimizer: Any, names: Sequence[str], *, resumes: bool) -> Slots:
@@ -201,10 +242,10 @@ class State:
         Args:
             resumes: Whether a new optimizer has taken steps before, and so gets the restored state.
         """
-        if optimizer not in self._slots_by_optimizer:
+        if optimizer not in self.slots_by_optimizer:
             is_its_own = resumes and self.slots.is_restored
-            self._slots_by_optimizer[optimizer] = self.slots if is_its_own else Slots()
-        self.slots = self._slots_by_optimizer[optimizer]
+            self.slots_by_optimizer[optimizer] = self.slots if is_its_own else Slots()
+        self.slots = self.slots_by_optimizer[optimizer]
         self.slots.is_claimed, self.slots.is_restored = True, False
         self.slots.keep(names)
         return self.slots

@@ -1,6 +1,7 @@
 """The centers, or a slot of their optimizer state, as one array over all the replicas."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,11 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.head.replicas import OP, Replicas
+from tf_flowext._src.storage import chunks
+from tf_flowext._src.updates import storage
+
+# The most that moves at once between a table and a file or another worker.
+BLOCK_BYTES = 1 << 23
 
 RIGHT_LOOP = (
     "Take the step with the head:\n"
@@ -15,6 +21,11 @@ RIGHT_LOOP = (
     "        return tf.reduce_mean(head(backbone(x, training=True), labels, training=True))\n"
     "    head.minimize(optimizer, loss, backbone)"
 )
+
+
+def blocks(rows: int, block_rows: int) -> list[range]:
+    """Consecutive spans of `block_rows` that cover `rows`. The last may be shorter."""
+    return [range(start, min(start + block_rows, rows)) for start in range(0, rows, block_rows)]
 
 
 class Table(tf_seams.AsksForHandle):
@@ -48,38 +59,110 @@ class Table(tf_seams.AsksForHandle):
             f"cannot train them as a weight. {RIGHT_LOOP}"
         )
 
+    @property
+    def block_rows(self) -> int:
+        """How many rows fit in `BLOCK_BYTES`, but at least one."""
+        return max(BLOCK_BYTES // (math.prod(self.shape[1:]) * self.dtype.size), 1)
+
+    def rows(self, span: range) -> tf.Tensor:
+        """Some rows, on the host. No device holds more than those besides its shard."""
+        if self.mirror is not None:
+            value = self.mirror[span.start : span.stop]
+        elif self._replicas.are_local:
+            pieces = [_read(part, held, span) for held, part in self._holders(span)]
+            with tf.device("CPU:0"):
+                value = tf.concat(pieces, 0)
+        else:
+            value = self._from_all_workers(span)
+        with tf.device("CPU:0"):
+            return tf.identity(value)
+
     def read_value(self) -> tf.Tensor:
         """All the rows, on the host."""
-        if self.mirror is not None:
-            with tf.device("CPU:0"):
-                return tf.identity(self.mirror)
-        strategy, values = self._replicas.strategy, [part.read_value() for part in self._parts]
-        if not self._replicas.are_local:
-            by_id = dict(zip(self._replicas.devices, values, strict=True))
-            each = strategy.experimental_distribute_values_from_function(
-                lambda context: by_id[context.replica_id_in_sync_group]
-            )
-            values = [strategy.gather(each, axis=0)]
+        if self._replicas.are_local or self.mirror is not None:
+            return self.rows(range(self.shape[0]))
+        pieces = [self.rows(span) for span in blocks(self.shape[0], self.block_rows)]
         with tf.device("CPU:0"):
-            return tf.concat(values, 0)
+            return tf.concat(pieces, 0)
 
     def numpy(self) -> np.ndarray:
         """All the rows."""
-        return self.read_value().numpy()
+        whole = np.empty(self.shape, self.dtype.as_numpy_dtype)
+        for span in blocks(self.shape[0], self.block_rows):
+            whole[span.start : span.stop] = self.rows(span).numpy()
+        return whole
 
     def assign(self, value: Any) -> None:
         """Replaces all the rows."""
-        value = np.asarray(value, self.dtype.as_numpy_dtype)
-        if value.shape != tuple(self.shape):
-            raise ValueError(f"{OP}: the centers have shape {tuple(self.shape)}, got {value.shape}")
+        whole = np.asarray(value)
+        if whole.shape != tuple(self.shape):
+            raise ValueError(f"{OP}: the centers have shape {tuple(self.shape)}, got {whole.shape}")
+        self.load(self.block_rows, lambda span: whole[span.start : span.stop])
+
+    def clear(self) -> None:
+        """Sets all the rows to zero."""
+        self.load(self.block_rows, lambda span: np.zeros((len(span), *self.shape[1:]), np.float32))
+
+    def load(self, block_rows: int, read: Callable[[range], np.ndarray]) -> None:
+        """Replaces the rows in place, asking `read` only for the blocks that this process holds."""
+        dtype = self.dtype.as_numpy_dtype
+        whole = None if self.mirror is None else np.empty(self.shape, dtype)
+        for span in blocks(self.shape[0], block_rows):
+            if not (holders := self._holders(span)) and whole is None:
+                continue
+            block = read(span)
+            if whole is not None:
+                whole[span.start : span.stop] = block
+            for held, part in holders:
+                rows, shared = _shared(held, span), _shared(span, held)
+                with tf_seams.eagerly_on(part.device):
+                    tf.raw_ops.ResourceStridedSliceAssign(
+                        ref=part.handle,
+                        begin=tf.constant([rows.start], tf.int64),
+                        end=tf.constant([rows.stop], tf.int64),
+                        strides=tf.constant([1], tf.int64),
+                        value=np.ascontiguousarray(block[shared], dtype),
+                    )
+                    storage.share_reads(part)
         if self.mirror is not None:
-            self.mirror.assign(value)
-        for span, part in zip(self._spans, self._parts, strict=True):
-            with tf_seams.eagerly_on(part.device):
-                part.assign(value[span.start : span.stop])
+            self.mirror.assign(whole)
+
+    def _holders(self, span: range) -> list[tuple[range, tf.Variable]]:
+        """The parts in this process that hold any of `span`, each after its own span."""
+        pairs = zip(self._spans, self._parts, strict=True)
+        return [(held, part) for held, part in pairs if chunks.overlap((held,), (span,))]
+
+    def _from_all_workers(self, span: range) -> tf.Tensor:
+        # Not every collective takes bfloat16. Adding -0 changes no number, not even a zero's sign.
+        dtype, each = tf.float64 if self.dtype == tf.float64 else tf.float32, {}
+        for replica, held, part in zip(
+            self._replicas.devices, self._spans, self._parts, strict=True
+        ):
+            with tf.device(part.device):
+                own = tf.cast(_read(part, held, span), dtype)
+                place = _shared(span, held)
+                ends = [[place.start, len(span) - place.stop], *[[0, 0]] * (self.shape.rank - 1)]
+                each[replica] = tf.pad(own, ends, constant_values=-tf.zeros([], dtype))
+        strategy = self._replicas.strategy
+        values = strategy.experimental_distribute_values_from_function(
+            lambda context: each[context.replica_id_in_sync_group]
+        )
+        return tf.cast(strategy.reduce("SUM", values, axis=None), self.dtype)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.numpy(), dtype)
 
     def __tf_tensor__(self, dtype: tf.DType | None = None, name: str | None = None) -> tf.Tensor:
         return tf.convert_to_tensor(self.read_value(), dtype, name=name)
+
+
+def _shared(outer: range, other: range) -> slice:
+    """The rows of `outer` that are also in `other`, counted from the start of `outer`."""
+    start, stop = (min(max(end - outer.start, 0), len(outer)) for end in (other.start, other.stop))
+    return slice(start, stop)
+
+
+def _read(part: tf.Variable, held: range, span: range) -> tf.Tensor:
+    """The rows of `span` that `part` holds, on its device."""
+    with tf.device(part.device):
+        return part.read_value()[_shared(held, span)]

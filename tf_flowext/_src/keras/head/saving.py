@@ -1,10 +1,13 @@
 """How a `PartialFCModel` is saved, loaded and exported."""
 
+import contextlib
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tf_flowext._src.base import drafts
 from tf_flowext._src.keras import base
@@ -13,6 +16,7 @@ from tf_flowext._src.keras.head.metrics import OP
 from tf_flowext._src.keras.head.parts import Parts
 
 _LEGACY = (".h5", ".hdf5")
+_ASSETS = "assets"
 
 
 class Saving(keras.Model):
@@ -33,7 +37,10 @@ class Saving(keras.Model):
                 "export()"
             )
         self._parts.return_to(getattr(self, "optimizer", None))
-        _write(super().save, ".keras", filepath, overwrite, *args, **kwargs)
+        try:
+            _write(super().save, ".keras", filepath, overwrite, *args, **kwargs)
+        finally:
+            self._write_assets_to(None)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
@@ -42,12 +49,40 @@ class Saving(keras.Model):
         if (path := str(filepath)).endswith(_LEGACY) and not path.endswith(".weights.h5"):
             raise ValueError(f"{OP}: an HDF5 file's name must end in .weights.h5, got {path!r}")
         self._parts.return_to(getattr(self, "optimizer", None))
+        self._write_assets_to(None)
         _write(super().save_weights, ".weights.h5", filepath, overwrite, *args, **kwargs)
 
-    def load_weights(self, *args: Any, **kwargs: Any) -> Any:
+    def load_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Loads as Keras does, with the centers' state for this model's optimizer."""
         self._parts.return_to(getattr(self, "optimizer", None))
-        return super().load_weights(*args, **kwargs)
+        with contextlib.ExitStack() as stack:
+            path = str(filepath)
+            # Keras reads no assets here, and large centers are among them.
+            if path.endswith(".keras") and tf.io.gfile.exists(path):
+                file = stack.enter_context(tf.io.gfile.GFile(path, "rb"))
+                if zipfile.is_zipfile(file):
+                    archive = stack.enter_context(zipfile.ZipFile(file))
+                    self._read_assets_from(zipfile.Path(archive, f"{_ASSETS}/"))
+                    stack.callback(self._read_assets_from, None)
+            return super().load_weights(filepath, *args, **kwargs)
+
+    def save_assets(self, dir_path: str) -> None:
+        """Offers the heads, which Keras saves next, the assets folder for their blocks."""
+        # An enclosing model's `load_weights` would not find them there.
+        is_outermost = Path(dir_path).name == _ASSETS
+        self._write_assets_to(Path(dir_path) if is_outermost else None)
+
+    def load_assets(self, dir_path: str | None) -> None:
+        """Tells the heads, which Keras loads next, where their blocks may be."""
+        self._read_assets_from(Path(dir_path) if dir_path else None)
+
+    def _write_assets_to(self, folder: Path | None) -> None:
+        for state in self._parts.states:
+            state.assets_to_write = folder
+
+    def _read_assets_from(self, folder: Path | zipfile.Path | None) -> None:
+        for state in self._parts.states:
+            state.assets_to_read = folder
 
     def export(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
         """Exports as Keras does, without the centers. The inputs keep their structure and names."""
