@@ -70,8 +70,9 @@ class Tape(Minimize):
 
 
 class Job:
-    def __init__(self, options, rate=0.1, clip=None, xla=False):
+    def __init__(self, options, rate=0.1, clip=None, xla=False, devices=1):
         flow.clear_default_session()
+        flow.config.cpu_device_num(devices)
         config, [(x, labels)] = flow.FunctionConfig(), batches(1, 1)
         config.use_xla_jit(xla)
         clipping = clip and flow.optimizer.grad_clipping.by_global_norm(clip)

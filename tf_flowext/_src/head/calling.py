@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.head import engine, recording
+from tf_flowext._src.head import engine, names, recording
 from tf_flowext._src.head.exchange import Exchange, ReplicaExchange
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.scores.class_scores import Backward, ForwardPass, ScoreGradients
@@ -23,20 +23,28 @@ def call(
     training: bool,
     trainable: bool,
     with_ranks: bool = False,
+    weights: tf.Tensor | None = None,
 ) -> engine.Outcome:
-    """The losses and ranks, in the shape of the embeddings without their last axis."""
+    """The losses and ranks, in the shape of the embeddings without their last axis.
+
+    Args:
+        weights: A float for each label. They change no loss, and come back as `all_weights`, which
+            like the rest of the global batch's values is a vector.
+    """
     variables, config = state.current(), state.config
     x, labels = checked(state, embeddings, labels)
     leading = checks.shape_of(labels)
     if labels.shape.rank > 1:
         x, labels = tf.reshape(x, [-1, state.features]), tf.reshape(labels, [-1])
+    if weights is not None:
+        weights = tf.reshape(tf.cast(weights, state.dtype), checks.shape_of(labels))
     exchange = Exchange() if state.replicas.count == 1 else ReplicaExchange(state.replicas, labels)
     progress = engine.Progress(
         training,
         philox.Stream(variables.key.read_value(), variables.draws.read_value())
         if training
         else None,
-        variables.norm_statistics.read_value() if config.adaface_margin else None,
+        variables.norm_statistics.read_value() if config.first_margin_state else None,
     )
     watchful = _WatchfulBackward(state, training)
     backward: Backward
@@ -47,8 +55,10 @@ def call(
             centers, backward = step.read(state, state.read_centers)
         else:
             centers, backward = state.read_centers(), watchful
-    shard = engine.Shard(centers, variables.span, backward, variables.centers.device)
-    batch = engine.Batch(x, labels, state.hyperparameters())
+    shard = engine.Shard(
+        centers, variables.span, backward, variables.centers.device, variables.usage
+    )
+    batch = engine.Batch(x, labels, state.hyperparameters(), weights)
     outcome = engine.forward(
         OP, config, [shard], [batch], exchange, progress, with_ranks=with_ranks
     )
@@ -66,7 +76,7 @@ def checked(state: State, embeddings: Any, labels: Any) -> tuple[tf.Tensor, tf.T
     x = checks.with_rank(OP, "embeddings", x, max(x.shape.rank or 2, 2))
     leading = checks.shape_of(x)[:-1]
     x = checks.with_shape(OP, "embeddings", x, [*leading, state.features], "the centers")
-    labels = checks.whole_labels(OP, "labels", labels)
+    labels = names.labels(OP, state.config.class_names, labels)
     if labels.shape.rank == x.shape.rank and labels.shape[-1] in (1, None):
         labels = checks.with_shape(OP, "labels", labels, [*leading, 1], "the embeddings")[..., 0]
     labels = checks.with_shape(OP, "labels", labels, leading, f"embeddings {tuple(x.shape)}")
@@ -100,7 +110,7 @@ def _take_bad_label(state: State) -> tf.errors.InvalidArgumentError | None:
 
 
 def _advance(state: State, progress: engine.Progress, outcome: engine.Outcome) -> None:
-    """Moves the sampler and AdaFace on after a training call, unless a label was bad."""
+    """Moves the sampler and the margin's state on after a training call, unless a label was bad."""
     variables, is_good = state.current(), tf.constant(True)
     if tf_seams.compiling_with_xla() and (progress.is_training or state.keeps_bad_label):
         state.has_run_under_xla = True
@@ -116,9 +126,9 @@ def _advance(state: State, progress: engine.Progress, outcome: engine.Outcome) -
     # Outside XLA, the labels wait for their assertion.
     with tf.control_dependencies([outcome.all_labels]):
         variables.draws.assign_add(tf.cast(is_good, tf.int64), read_value=False)
-        if outcome.norm_statistics is not None:
-            statistics = tf.where(is_good, outcome.norm_statistics, progress.norm_statistics)
-            variables.norm_statistics.assign(statistics, read_value=False)
+        if outcome.margin_state is not None:
+            kept = tf.where(is_good, outcome.margin_state, progress.margin_state)
+            variables.norm_statistics.assign(kept, read_value=False)
 
 
 def _frozen_backward(forward: ForwardPass, d: ScoreGradients) -> Any:

@@ -1,12 +1,15 @@
 """Every option of the head, with its default and its check."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from tf_flowext._src.base import arguments
+from tf_flowext._src.head import names
+from tf_flowext._src.head.margins import base, short
+from tf_flowext._src.head.margins.angles import checked_beyond_pi
+from tf_flowext._src.head.margins.by_norm import AdaFace
 
-BEYOND_PI = ("held", "cosine", "linear", "monotonic", "clip")
 PRECISIONS = ("exact", "fast")
 # A job may give these as tensors: a scalar, or a value for each example.
 PER_EXAMPLE = ("scale", "m1", "m2", "m3")
@@ -25,30 +28,33 @@ _INTERVALS = {
 }
 _MINIMA = {"num_classes": 1, "sub_centers": 1, "margin_warmup_steps": 0, "seed": None}
 _OPTIONAL = ("interclass_threshold", "seed")
+# Whether one of these is on decides what a step computes.
+_SWITCHES = ("interclass_threshold", "adaface_margin", "label_smoothing")
 
 
 class Hyperparameters(NamedTuple):
-    """The options that may differ from step to step, as numbers or as tensors."""
+    """The options that may differ from step to step, as numbers or as tensors.
+
+    Attributes:
+        margin: The values of the margin's `tunable` attributes.
+    """
 
     scale: Any
-    m1: Any
-    m2: Any
-    m3: Any
     margin_warmup_steps: Any
     interclass_threshold: Any
-    adaface_margin: Any
-    adaface_h: Any
-    adaface_momentum: Any
+    label_smoothing: Any
     l2: Any
+    margin: tuple[Any, ...]
 
     def flat(self) -> tuple[Any, ...]:
         """The values in a row, for one variable to hold."""
-        return tuple(self)
+        return (*self[:-1], *self.margin)
 
     @classmethod
     def from_flat(cls, values: Sequence[Any]) -> "Hyperparameters":
         """The inverse of `flat`."""
-        return cls(*values)
+        scale, warmup, threshold, smoothing, l2, *margin = values
+        return cls(scale, warmup, threshold, smoothing, l2, tuple(margin))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,23 +105,65 @@ class HeadConfig:
         values["exclude_from_clipping"] = bool(values["exclude_from_clipping"])
         values["precision"] = arguments.choice(op, "precision", values["precision"], PRECISIONS)
         values["centers_dtype"] = _checked_centers_dtype(op, values["centers_dtype"])
-        return cls(**values)
+        values["class_names"] = names.checked(op, values["class_names"], values["num_classes"])
+        config = cls(**values)
+        config.check_margin(op)
+        return config
+
+    def check_margin(self, op: str) -> None:
+        """Raises if `margin` is not one, or does not suit the other options."""
+        if self.margin is None:
+            return
+        base.checked(
+            op, self.margin, self.num_classes if isinstance(self.num_classes, int) else None
+        )
+        for name in short.OPTIONS:
+            value, default = getattr(self, name), getattr(HeadConfig, name)
+            if not (arguments.is_number(value) or isinstance(value, str)) or value != default:
+                raise ValueError(
+                    f"{op}: margin={self.margin!r} replaces {name}, which is {value!r}. Leave it at "
+                    f"{default!r}, and set the margin's own arguments"
+                )
+        # The kernel's mining takes the scale as a constant, so its gradient would be wrong.
+        if self.mines and not arguments.is_number(self.scale):
+            raise ValueError(
+                f"{op}: margin={self.margin!r} needs scale to be a number, got {self.scale!r}"
+            )
+
+    @property
+    def margin_in_use(self) -> base.Margin:
+        """`margin`, or else the one that `m1` and the options after it spell."""
+        if self.margin is not None:
+            return self.margin
+        return short.ShortSpelling(**{name: getattr(self, name) for name in short.OPTIONS})
+
+    @property
+    def mines(self) -> bool:
+        """Whether the margin needs the targets' cosines before the other classes are scored."""
+        return self.margin is not None and base.overrides(self.margin, "mine")
 
     @property
     def hyperparameters(self) -> Hyperparameters:
         """The hyperparameters as given, with 0 for no `interclass_threshold`."""
-        values = Hyperparameters(*(getattr(self, name) for name in Hyperparameters._fields))
-        return values._replace(interclass_threshold=self.interclass_threshold or 0)
+        return Hyperparameters(
+            self.scale,
+            self.margin_warmup_steps,
+            self.interclass_threshold or 0,
+            self.label_smoothing,
+            self.l2,
+            base.settings_of(self.margin_in_use),
+        )
 
     @property
     def first_margin_state(self) -> tuple[float, ...]:
         """The margin's running state before any training. It may be empty."""
-        return (20.0, 100.0)
+        return tuple(map(float, self.margin_in_use.first_state))
 
-    def restored_margin_state(self, stored: Sequence[float]) -> tuple[float, ...]:
+    def restored_margin_state(self, stored: Iterable[float]) -> tuple[float, ...]:
         """The margin's running state from a file's, which may be that of another margin."""
-        first = self.first_margin_state
-        return tuple(map(float, stored)) if len(stored) == len(first) else first
+        first, found = self.first_margin_state, tuple(map(float, stored))
+        # In format 1, a head with no running state stored AdaFace's first.
+        return found if len(found) == len(first) and found != AdaFace.first_state else first
 
     def centers_shape(self, features: int) -> tuple[int, ...]:
         """The shape of all the centers. It has an axis of sub-centers only if there are several."""
@@ -126,12 +174,20 @@ class HeadConfig:
         """This config with one option changed, which must leave a traced step as it is."""
         new = self.from_arguments(op, vars(self) | {name: value})
         before, after = getattr(self, name), getattr(new, name)
-        if name not in Hyperparameters._fields and after is not before and after != before:
+        if name == "margin":
+            if not base.share_a_trace(self.margin_in_use, new.margin_in_use):
+                raise ValueError(
+                    f"{op}: margin cannot change from {before!r} to {value!r}, but only in its "
+                    "tunable numbers. Make a new head, and assign its centers"
+                )
+            return new
+        is_tunable = name in (*Hyperparameters._fields, *short.ShortSpelling.tunable)
+        if not is_tunable and after is not before and after != before:
             raise ValueError(
                 f"{op}: {name} cannot change from {before!r} to {value!r}. Make a new head, and "
                 "assign its centers"
             )
-        if name in ("interclass_threshold", "adaface_margin") and bool(before) != bool(after):
+        if name in _SWITCHES and bool(before) != bool(after):
             raise ValueError(
                 f"{op}: {name} cannot be switched on or off, from {before!r} to {value!r}. Make a "
                 "new head, and assign its centers"
@@ -150,11 +206,3 @@ def _checked_centers_dtype(op: str, given: Any) -> str | None:
     if name not in ("float32", "bfloat16"):
         raise ValueError(f'{op}: centers_dtype must be "float32" or "bfloat16", got {given!r}')
     return name if name == "bfloat16" else None
-
-
-def checked_beyond_pi(op: str, beyond_pi: Any, m1: Any) -> str:
-    """The one of `BEYOND_PI` that a user passed to `op` beside `m1`."""
-    found = arguments.choice(op, "beyond_pi", beyond_pi, BEYOND_PI)
-    if found == "linear" and not (arguments.is_number(m1) and m1 == 1):
-        raise ValueError(f'{op}: beyond_pi="linear" needs m1=1, got {m1}. Use "monotonic"')
-    return found

@@ -1,4 +1,9 @@
-"""The head's forward pass, which every front calls: a batch against shards of the classes."""
+"""The head's forward pass, which every front calls: a batch against shards of the classes.
+
+It has three stages between exchanges: normalise the caller's examples, score the global batch on
+each shard, and take the margin's loss of the global batch. Ranks, a margin that mines, and label
+smoothing over a sample each add one sum over the shards.
+"""
 
 import contextlib
 import dataclasses
@@ -9,9 +14,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_flowext._src.head import margins, sampling
+from tf_flowext._src.head import sampling, usage
 from tf_flowext._src.head.config import PER_EXAMPLE, HeadConfig, Hyperparameters
 from tf_flowext._src.head.exchange import Exchange
+from tf_flowext._src.head.margins import softmax, step
+from tf_flowext._src.head.margins.context import Context
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.kernels import checks, normalize, philox
 
@@ -26,15 +33,17 @@ class Batch(NamedTuple):
         embeddings: Shape `(batch, features)`, in the compute type.
         labels: int64, of shape `(batch,)`. Their range is not yet checked.
         hyper: Tensors of the compute type.
+        weights: Floats of shape `(batch,)` that the caller wants for the global batch, or None.
     """
 
     embeddings: tf.Tensor
     labels: tf.Tensor
     hyper: Hyperparameters
+    weights: tf.Tensor | None = None
 
     @classmethod
-    def checked(cls, op: str, embeddings: Any, labels: Any, hyper: Hyperparameters) -> "Batch":
-        """A batch from what a user passed to `op`."""
+    def checked(cls, op: str, embeddings: Any, labels: Any, config: HeadConfig) -> "Batch":
+        """A batch from what a user passed to `op`. The `PER_EXAMPLE` options may be tensors."""
         x = checks.tensor(op, "embeddings", embeddings, checks.FLOATS)
         x = checks.with_rank(op, "embeddings", x, 2)
         size, features = checks.shape_of(x)
@@ -53,7 +62,9 @@ class Batch(NamedTuple):
                 return tf.constant(value, dtype)
             return checks.per_example(op, name, value, size, dtype, positive=name == "scale")
 
-        return cls(tf.cast(x, dtype), labels, Hyperparameters(*map(tensor, hyper._fields, hyper)))
+        names = (*Hyperparameters._fields[:-1], *config.margin_in_use.tunable)
+        values = list(map(tensor, names, config.hyperparameters.flat()))
+        return cls(tf.cast(x, dtype), labels, Hyperparameters.from_flat(values))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,12 +75,14 @@ class Shard:
         span: Their classes, or None if they are all, and are never sampled.
         backward: The backward pass, which may update them.
         device: Where to use them, unless the exchange says.
+        usage: Where training counts the use of their sub-centers, if anywhere.
     """
 
     centers: tf.Tensor
     span: range | None
     backward: class_scores.Backward
     device: str | None = None
+    usage: tf.Variable | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +90,13 @@ class Progress:
     """What a head keeps from one step to the next, besides its centers.
 
     Attributes:
-        stream: In training, the sampler's. Its `call` counts the steps, for the warm-up too.
-        norm_statistics: AdaFace's running mean and deviation, if it is in use.
+        stream: In training, that of every draw. Its `call` counts the steps, for the warm-up too.
+        margin_state: The margin's running state, if it has any.
     """
 
     is_training: bool = False
     stream: philox.Stream | None = None
-    norm_statistics: tf.Tensor | None = None
+    margin_state: tf.Tensor | None = None
 
 
 class Outcome(NamedTuple):
@@ -93,14 +106,27 @@ class Outcome(NamedTuple):
         losses: One for each of the caller's examples. Under XLA, a bad label's is NaN.
         ranks: If asked for, how many other classes in use are as near to each example as its own
             class, or nearer. An ignored example has -1.
-        all_labels: Those of the global batch.
-        norm_statistics: AdaFace's, after this batch.
+        all_labels: Those of the global batch, like `all_losses`, `all_ranks` and `all_weights`.
+        margin_state: The margin's running state after this batch, if it has any.
     """
 
     losses: tf.Tensor
     ranks: tf.Tensor | None
     all_labels: tf.Tensor
-    norm_statistics: tf.Tensor | None
+    all_losses: tf.Tensor
+    all_ranks: tf.Tensor | None
+    all_weights: tf.Tensor | None
+    margin_state: tf.Tensor | None
+
+
+class _Shared(NamedTuple):
+    """The global batch, with its embeddings normalised and scaled, and their `norms` if needed."""
+
+    embeddings: tf.Tensor
+    labels: tf.Tensor
+    hyper: Hyperparameters
+    weights: tf.Tensor | None
+    norms: tf.Tensor | None
 
 
 def forward(
@@ -114,87 +140,124 @@ def forward(
     with_ranks: bool = False,
 ) -> Outcome:
     """Each example's loss. `batches` holds a copy of the caller's examples for each of its shards."""
-    own, classes = batches[0], config.num_classes
+    # The kernels check the labels that they see, but a shard hides those outside its span.
+    checks_labels = shards[0].span is not None or config.mines
+    copies = exchange.each(functools.partial(_shared, op, config, exchange, checks_labels), batches)
+    whole, scale = copies[0], copies[0].hyper.scale
+    margin = _margin_step(config, progress, whole, warms=shards[0].span is not None)
 
-    def prepared(batch: Batch) -> Batch:
-        labels = exchange.joined(batch.labels)
-        # The kernels check the labels that they see, but a shard hides those outside its span.
-        # Every replica checks every label, so that none is left waiting for one that has raised.
-        if shards[0].span is not None:
-            labels = checks.labels_in_range(op, labels, classes)
-        # An ignored example may hold NaN, which a zero weight would not remove.
-        # This `where` copies whole rows, where the newer one broadcasts, slowly.
-        x = tf.compat.v1.where(batch.labels < 0, tf.zeros_like(batch.embeddings), batch.embeddings)
-        scaled = normalize.unit_embeddings(x) * batch.hyper.scale[..., None]
-        return Batch(exchange.gathered(scaled), labels, batch.hyper)
-
-    whole, thresholds = exchange.each(prepared, batches), None
+    thresholds = mining = None
+    if with_ranks or config.mines:
+        targets = tf.stop_gradient(exchange.summed(exchange.each(_target_logits, shards, copies)))
     if with_ranks:
-        targets = exchange.summed(exchange.each(_target_logits, shards, whole))
-        thresholds = tf.stop_gradient(targets - own.hyper.scale * _TIE[targets.dtype])
-    score = functools.partial(_scores, config, progress, thresholds)
-    scores = exchange.merged(exchange.each(score, shards, whole))
+        thresholds = tf.stop_gradient(targets - scale * _TIE[targets.dtype])
+    if config.mines:
+        margin.advance(targets / scale)
+        mining = margin.mining(targets / scale, scale)
+    score = functools.partial(_scores, config, progress, thresholds, mining)
+    parts, counts = zip(*exchange.each(score, shards, copies), strict=True)
+    scores = exchange.combined(parts)
+    classes = tf.cast(config.num_classes, scale.dtype)
+    if config.label_smoothing and config.sample_rate < 1 and progress.stream:
+        classes = tf.cast(exchange.summed([tf.cast(n, tf.float64) for n in counts]), scale.dtype)
 
-    statistics, quality = progress.norm_statistics, None
-    if config.adaface_margin:
-        norms = margins.adaface_norms(own.embeddings, own.labels >= 0)
-        if progress.is_training:
-            statistics = margins.adaface_statistics(own.hyper, statistics, exchange.joined(norms))
-        quality = margins.adaface_quality(own.hyper, statistics, norms)
-    step = progress.stream.call if progress.stream else None
-    penalize = functools.partial(
-        margins.penalized,
-        margins.of_step(own.hyper, step, quality),
-        beyond_pi=config.beyond_pi,
-        is_adaface=quality is not None,
-    )
-    losses = cross_entropy(scores, own.hyper.scale, penalize)
-    losses = tf.where(own.labels < 0, tf.zeros_like(losses), losses)
-    is_bad = checks.out_of_range(own.labels, classes)
+    if not config.mines:
+        margin.advance(scores.target / scale)
+    losses = softmax.losses(scores, scale, margin, whole.hyper.label_smoothing, classes)
+    losses = tf.where(whole.labels < 0, tf.zeros_like(losses), losses)
+    is_bad = checks.out_of_range(whole.labels, config.num_classes)
     losses = tf.where(is_bad, tf.constant(math.nan, losses.dtype), losses)
     ranks = scores.ranks
     if ranks is not None:
-        ranks = tf.where(own.labels < 0, tf.constant(-1, ranks.dtype), ranks)
-        ranks = tf.ensure_shape(ranks, own.labels.shape)
-    return Outcome(tf.ensure_shape(losses, own.labels.shape), ranks, whole[0].labels, statistics)
+        ranks = tf.where(whole.labels < 0, tf.constant(-1, ranks.dtype), ranks)
+
+    def own(values: tf.Tensor | None) -> tf.Tensor | None:
+        shape = batches[0].labels.shape
+        return None if values is None else tf.ensure_shape(exchange.own(values), shape)
+
+    state = None if progress.margin_state is None else margin.context.state
+    return Outcome(own(losses), own(ranks), whole.labels, losses, ranks, whole.weights, state)
 
 
 def cross_entropy(
     scores: class_scores.Scores, scale: Any, penalize: Callable[[tf.Tensor], tf.Tensor]
 ) -> tf.Tensor:
     """The softmax cross-entropy of each example, once `penalize` has changed its target's cosine."""
-    excess = scores.others - scale * penalize(scores.target / scale)
-    # `tf.math.softplus` is accurate only to the last place of 1, which loses a small loss.
-    is_positive = excess > 0
-    rest = tf.math.log1p(tf.exp(tf.where(is_positive, -excess, excess)))
-    return tf.where(is_positive, excess, tf.zeros_like(excess)) + rest
+    return softmax.cross_entropy(scores.others, scale * penalize(scores.target / scale))
+
+
+def _shared(
+    op: str, config: HeadConfig, exchange: Exchange, checks_labels: bool, batch: Batch
+) -> _Shared:
+    # An ignored example may hold NaN, which a zero weight would not remove.
+    # This `where` copies whole rows, where the newer one broadcasts, slowly.
+    x = tf.compat.v1.where(batch.labels < 0, tf.zeros_like(batch.embeddings), batch.embeddings)
+    rows = normalize.unit_embeddings(x) * batch.hyper.scale[..., None]
+    norms, has_norms = None, step.reads_norms(config.margin_in_use)
+    if has_norms:
+        rows = tf.concat([rows, step.norms_of(x)[:, None]], 1)
+    extras = () if batch.weights is None else (batch.weights,)
+    rows, labels, *weights = exchange.shared(rows, batch.labels, *extras)
+    if has_norms:
+        rows, norms = rows[:, :-1], exchange.counted_once(rows[:, -1])
+    # Every replica checks every label, so that none is left waiting for one that has raised.
+    if checks_labels:
+        labels = checks.labels_in_range(op, labels, config.num_classes)
+    return _Shared(rows, labels, batch.hyper, weights[0] if weights else None, norms)
+
+
+def _margin_step(
+    config: HeadConfig, progress: Progress, batch: _Shared, *, warms: bool
+) -> step.MarginStep:
+    hyper, labels, norms, stream = batch.hyper, batch.labels, batch.norms, progress.stream
+    counted = labels >= 0
+    if norms is not None:
+        counted &= ~checks.out_of_range(labels, config.num_classes) & tf.math.is_finite(norms)
+    state = progress.margin_state
+    state = tf.zeros([0], hyper.scale.dtype) if state is None else state
+    context = Context(progress.is_training, state, counted, stream)
+    # Centers that the caller owns have no count of steps, and their stream's `call` is a seed.
+    share = step.warmup_share(stream.call, hyper.margin_warmup_steps) if stream and warms else None
+    return step.MarginStep(config.margin_in_use, hyper.margin, share, context, labels, norms)
 
 
 def _scores(
-    config: HeadConfig, progress: Progress, thresholds: tf.Tensor | None, shard: Shard, batch: Batch
-) -> class_scores.Scores:
+    config: HeadConfig,
+    progress: Progress,
+    thresholds: tf.Tensor | None,
+    mining: tf.Tensor | None,
+    shard: Shard,
+    batch: _Shared,
+) -> tuple[class_scores.Scores, checks.Size]:
+    """The scores over a shard's classes in use, and the number of those."""
     with _on_device(shard):
-        labels, rows, ceiling = _local_labels(shard, batch), None, None
+        labels, rows, ceiling, noise = _local_labels(shard, batch), None, None, None
+        x = batch.embeddings
         if progress.stream and shard.span:
+            if shard.usage is not None:
+                x = usage.counted(shard.usage, shard.centers, labels, x, progress.stream.call)
             labels, rows = sampling.sample(config.sample_rate, shard.span, labels, progress.stream)
+            if config.precision == "fast":
+                noise = progress.stream.fork("gradient", shard.span.start)
         if progress.is_training and config.interclass_threshold:
             ceiling = batch.hyper.interclass_threshold * batch.hyper.scale
-        noise = None
-        if config.precision == "fast" and progress.stream and shard.span:
-            noise = progress.stream.fork("gradient", shard.span.start)
-        return class_scores.of_rows(
-            batch.embeddings,
+        scores = class_scores.of_rows(
+            x,
             shard.centers,
             rows,
             labels,
             shard.backward,
             ceiling=ceiling,
+            mining=mining,
             thresholds=thresholds,
+            nearest=config.margin_in_use.nearest,
+            with_total=bool(config.label_smoothing),
             noise=noise,
         )
+        return scores, checks.shape_of(shard.centers if rows is None else rows)[0]
 
 
-def _target_logits(shard: Shard, batch: Batch) -> tf.Tensor:
+def _target_logits(shard: Shard, batch: _Shared) -> tf.Tensor:
     """The logit of each example whose class is in `shard`, and 0 for the others."""
     with _on_device(shard):
         labels = _local_labels(shard, batch)
@@ -204,7 +267,7 @@ def _target_logits(shard: Shard, batch: Batch) -> tf.Tensor:
         return tf.where(labels < 0, tf.zeros([], logits.dtype), tf.reduce_max(logits, 1))
 
 
-def _local_labels(shard: Shard, batch: Batch) -> tf.Tensor:
+def _local_labels(shard: Shard, batch: _Shared) -> tf.Tensor:
     return batch.labels if shard.span is None else checks.local_labels(batch.labels, shard.span)
 
 

@@ -4,11 +4,13 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_flowext._src.base import arguments
 from tf_flowext._src.head import engine
-from tf_flowext._src.head.config import HeadConfig, checked_beyond_pi
+from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.exchange import Exchange
+from tf_flowext._src.head.margins.angles import checked_beyond_pi
 from tf_flowext._src.head.scores import class_scores
-from tf_flowext._src.kernels import checks
+from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.native import dispatch
 
 
@@ -23,6 +25,9 @@ def margin_softmax_loss(
     m3: Any = 0,
     *,
     beyond_pi: str = "held",
+    margin: Any = None,
+    label_smoothing: float = 0,
+    seed: Any = None,
 ) -> tf.Tensor:
     """The ArcFace, CosFace or SphereFace loss of each example, fused from end to end.
 
@@ -41,6 +46,9 @@ def margin_softmax_loss(
         m3: CosFace's offset.
         beyond_pi: The formula at wide angles, as in `tf_flowext.PartialFC`. With `"cosine"` the
             logits are `scale * combined_margin_loss(cosines, labels, m1, m2, m3)`.
+        margin: One of `tf_flowext.margins` with no running state, in place of `m1` to `beyond_pi`.
+        label_smoothing: The share of the target distribution that is spread over all classes.
+        seed: For a random margin: None for new draws in each call, an integer, or a pair.
 
     Returns:
         The losses, of shape `(batch,)`: float64 for float64 inputs, else float32.
@@ -56,8 +64,23 @@ def margin_softmax_loss(
         op, "centers", checks.tensor(op, "centers", centers, checks.FLOATS), 2
     )
     classes = checks.shape_of(centers)[0]
-    config = HeadConfig(classes, 1, scale, m1, m2, m3, checked_beyond_pi(op, beyond_pi, m1))
-    batch = engine.Batch.checked(op, x, labels, config.hyperparameters)
+    config = HeadConfig(
+        classes,
+        scale=scale,
+        m1=m1,
+        m2=m2,
+        m3=m3,
+        beyond_pi=checked_beyond_pi(op, beyond_pi, m1),
+        margin=margin,
+        label_smoothing=arguments.number(op, "label_smoothing", label_smoothing, "[0, 1)"),
+    )
+    config.check_margin(op)
+    if config.first_margin_state:
+        raise ValueError(
+            f"{op}: {type(margin).__name__} keeps running state, and a function has nowhere to "
+            "hold it. Use tf_flowext.PartialFC"
+        )
+    batch = engine.Batch.checked(op, x, labels, config)
     if checks.compute_dtype(centers.dtype) != batch.embeddings.dtype:
         raise TypeError(
             f"{op}: embeddings and centers must both be float64 or neither, "
@@ -67,4 +90,5 @@ def margin_softmax_loss(
     match = f"embeddings {tuple(batch.embeddings.shape)}"
     centers = checks.with_shape(op, "centers", centers, shape, match)
     shard = engine.Shard(centers, None, class_scores.ForwardPass.gradients)
-    return engine.forward(op, config, [shard], [batch], Exchange(), engine.Progress()).losses
+    progress = engine.Progress(True, None if margin is None else philox.stream_for(op, seed))
+    return engine.forward(op, config, [shard], [batch], Exchange(), progress).losses

@@ -21,9 +21,10 @@ class ShardVariables:
     Attributes:
         key: The Philox key of the class sampler.
         draws: The training calls so far, which are the sampler's counter and the warm-up's.
-        norm_statistics: AdaFace's running mean and deviation.
-        hyperparameters: The fields of `Hyperparameters`, so that they change with no new trace.
+        norm_statistics: The margin's running state, such as AdaFace's mean and deviation.
+        hyperparameters: `Hyperparameters.flat`, so that they change with no new trace.
         bad_label: What a step under XLA, which cannot raise, found out of range; else -1.
+        usage: With sub-centers, the votes of `usage.counted` for this span.
     """
 
     span: range
@@ -33,6 +34,7 @@ class ShardVariables:
     norm_statistics: tf.Variable
     hyperparameters: tf.Variable
     bad_label: tf.Variable
+    usage: tf.Variable | None = None
 
 
 @dataclasses.dataclass(eq=False)

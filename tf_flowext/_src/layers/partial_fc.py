@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import notices
-from tf_flowext._src.head import engine, margins, sampling
+from tf_flowext._src.head import engine, sampling
 from tf_flowext._src.head.config import PER_EXAMPLE, HeadConfig
 from tf_flowext._src.head.exchange import PlacementExchange
 from tf_flowext._src.jobs.core import blob, distribute, operands, randomness, variables
@@ -69,6 +69,8 @@ def partial_fc(
         labels: Class ids of shape `(batch,)`. A label of -1 gives a loss of 0.
         num_classes: The centers are the variable `<name>-weight`, `(num_classes, features)`.
         scale: Like `m1`, `m2` and `m3`, a number, or a blob of shape `(1,)` or `(batch,)`.
+        class_names: Must be None. A job's labels are numbers, and its checkpoint holds no names.
+        centers_dtype: `"bfloat16"` is then the type of that variable and of its optimizer state.
         regularizer: Acts on the sampled centers, before any clipping. `l2` acts after it.
         trainable: Whether this job updates the centers.
         return_ranks: Whether to return each example's rank too.
@@ -78,6 +80,8 @@ def partial_fc(
         `return_ranks`, a pair of the losses and the int64 ranks.
     """
     trace = tracing.require(_OP)
+    if class_names is not None:
+        raise ValueError(f"{_OP}: a job has no strings, so class_names need tf_flowext.PartialFC")
     config = HeadConfig.from_arguments(_OP, locals(), tensors=True)
     x = blob.as_blob(_OP, "embeddings", operands.floats(_OP, "embeddings", embeddings, 2))
     labels = operands.integers(_OP, "labels", labels)
@@ -90,8 +94,8 @@ def partial_fc(
 
     def batch(rows: tf.Tensor, ids: tf.Tensor, *settings: Any) -> engine.Batch:
         given = dict(zip(PER_EXAMPLE, map(_setting, settings), strict=True))
-        hyper = config.hyperparameters._replace(**given)
-        checked = engine.Batch.checked(_OP, rows, tf.cast(ids, tf.int64), hyper)
+        own = dataclasses.replace(config, **given)
+        checked = engine.Batch.checked(_OP, rows, tf.cast(ids, tf.int64), own)
         if not tf_seams.compiling_with_xla():
             return checked
         # A job runs an assertion outside its compiled clusters, and before any update.
@@ -105,12 +109,12 @@ def partial_fc(
         )
 
     shards = [shard(rank) for rank in range(len(placement))]
-    statistics = _norm_statistics(centers) if config.adaface_margin else None
+    state = _margin_state(config, centers)
     with notes.because(_OP), placement.on(0):
         # Each rank prepares the whole batch, which is cheap. Then none relays it for the others.
         copies = (_on_all(each, placement) for each in (x, labels, scale, m1, m2, m3))
         batches = on_each(placement, batch, *copies)
-        before = statistics.shards[0].read_value() if statistics else None
+        before = state.shards[0].read_value() if state else None
         progress = engine.Progress(trace.is_training, _stream(config), before)
         outcome = engine.forward(
             _OP,
@@ -121,10 +125,10 @@ def partial_fc(
             progress,
             with_ranks=return_ranks,
         )
-    if statistics and trace.is_training:
-        tracing.require_unconditional(_OP).written.append(outcome.norm_statistics)
-        assign = functools.partial(statistics.shards[0].assign, read_value=False)
-        trace.write(_OP, statistics.name, lambda: assign(outcome.norm_statistics))
+    if state and trace.is_training:
+        tracing.require_unconditional(_OP).written.append(outcome.margin_state)
+        assign = functools.partial(state.shards[0].assign, read_value=False)
+        trace.write(_OP, state.name, lambda: assign(outcome.margin_state))
 
     def result(vector: tf.Tensor) -> blob.Blob:
         whole = Sharded.of(placement.only(0), (layouts.BROADCAST,), [vector])
@@ -140,11 +144,13 @@ def _centers(
 ) -> variables.VariableBlob:
     trace = tracing.require(_OP)
     features, dtype = common.size_of(_OP, x, 1), checks.compute_dtype(x.dtype)
+    if config.centers_dtype and dtype == tf.float64:
+        raise TypeError(f"{_OP}: {config.centers_dtype} centers cannot take float64 embeddings")
     centers = common.parameter(
         name,
         "weight",
         shape=config.centers_shape(features),
-        dtype=dtype,
+        dtype=tf.as_dtype(config.centers_dtype or dtype),
         initializer=sampling.FirstCenters(config.initializer, sampling.key_of(config)),
         regularizer=regularizer,
         trainable=trainable,
@@ -166,14 +172,17 @@ def _centers(
     return centers
 
 
-def _norm_statistics(centers: variables.VariableBlob) -> Variable:
+def _margin_state(config: HeadConfig, centers: variables.VariableBlob) -> Variable | None:
+    if not (first := config.first_margin_state):
+        return None
     name = f"{centers.variable.name.removesuffix('-weight')}-norm_statistics"
-    return variables.state(name, (2,), centers.dtype, margins.FIRST_NORM_STATISTICS)
+    return variables.state(name, (len(first),), checks.compute_dtype(centers.dtype), first)
 
 
 def _stream(config: HeadConfig) -> philox.Stream | None:
-    """The sampler's stream. A job that needs none keeps no count of its calls."""
-    needs_count = config.sample_rate < 1 or config.margin_warmup_steps or config.precision == "fast"
+    """The stream of the head's draws. A job that needs none keeps no count of its calls."""
+    may_draw = config.sample_rate < 1 or config.precision == "fast" or config.margin is not None
+    needs_count = may_draw or config.margin_warmup_steps
     if not (tracing.require(_OP).is_training and needs_count):
         return None
     stream, key = randomness.stream(_OP, config.seed), sampling.key_of(config)

@@ -9,6 +9,7 @@ from tf_flowext._src.head import stored
 from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.keras import base
+from tf_flowext._src.keras.head import margins
 from tf_flowext._src.keras.head.front import Front
 from tf_flowext._src.kernels import checks
 
@@ -55,7 +56,7 @@ class PartialFC(Front, keras.layers.Layer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"autocast": False, **kwargs})
-        initializer = keras.initializers.get(initializer)
+        initializer, margin = keras.initializers.get(initializer), margins.get(margin)
         dtype = checks.compute_dtype(tf.as_dtype(self.dtype or "float32"))
         self._start(HeadConfig.from_arguments(OP, locals()), dtype)
         self._refusal = ""
@@ -90,7 +91,7 @@ class PartialFC(Front, keras.layers.Layer):
         config = super().get_config() | vars(self._state.config)
         if self.initializer is not None:
             config["initializer"] = keras.initializers.serialize(self.initializer)
-        return config
+        return config | {"margin": margins.serialize(self.margin)}
 
     def get_build_config(self) -> dict[str, Any] | None:
         return {"input_shape": [None, self._state.features]} if self._state.shards else None
@@ -111,7 +112,9 @@ class PartialFC(Front, keras.layers.Layer):
         self._refusal = ""
 
     def __reduce__(self) -> Any:
-        return type(self).from_config, (self.get_config(),), self._entries()
+        # The margin pickles itself, so its class need not be registered with Keras.
+        config = self.get_config() | {"margin": self.margin}
+        return type(self).from_config, (config,), self._entries()
 
     def __setstate__(self, entries: dict[str, Any]) -> None:
         super().__setstate__(entries)

@@ -26,9 +26,10 @@ class PartialFC(Front, tf.Module):
         >>> tuple(head.centers.shape), int(optimizer.iterations.numpy())
         ((1000, 8), 1)
 
-    The target's logit is `scale * (cos(m1 * θ + m2) - m3)`. Made in a strategy's scope, the head
-    shards the classes over the replicas. Each option is an attribute. Those from `scale` to `m3`,
-    the warm-up, the threshold, AdaFace's and `l2` can be set between steps, with no new trace.
+    The target's logit is `scale * (cos(m1 * θ + m2) - m3)`, unless a `margin` is named. Made in a
+    strategy's scope, the head shards the classes over the replicas. Each option is an attribute.
+    Those from `scale` to `m3`, the warm-up, the threshold, AdaFace's, `l2`, the smoothing and the
+    margin's sizes can be set between steps, with no new trace.
 
     Args:
         num_classes: The labels are in `[0, num_classes)`, or -1 for an example to ignore.
@@ -51,7 +52,11 @@ class PartialFC(Front, tf.Module):
             with a deviation of 0.01.
         l2: Adds `l2 * center` to each sampled row's gradient, as PyTorch's `weight_decay` does.
         exclude_from_clipping: Whether the optimizer's clipping leaves the centers out.
-        seed: Fixes the first centers and the samples.
+        seed: Fixes the first centers, the samples and a margin's draws.
+        margin: One of `tf_flowext.margins`, in place of `m1` to `beyond_pi` and AdaFace's three.
+        label_smoothing: The share of the target distribution that is spread over the classes in use.
+        class_names: A distinct string for each class, saved with the head. Labels may then be those
+            strings, with "" for an example to ignore.
         precision: `"fast"` trains with narrow products and a sampled gradient, within 2% of the
             exact one. Evaluation is always exact.
         centers_dtype: `"bfloat16"` keeps the centers and their optimizer state in 16 bits, and
