@@ -44,6 +44,13 @@ cudaError_t WithStorage(DType dtype, Launcher launch) {
   return cudaErrorInvalidValue;
 }
 
+// As `WithStorage`, for a `dtype` that is float32 or else `kShort`, which `Short` stores.
+template <typename Short, DType kShort, typename Launcher>
+cudaError_t WithFloatOr(DType dtype, Launcher launch) {
+  if (dtype == DType::kFloat32) return launch(float{});
+  return dtype == kShort ? launch(Short{}) : cudaErrorInvalidValue;
+}
+
 // The elements in the widest load, which is 16 bytes.
 template <typename S>
 constexpr int kWidest = 16 / sizeof(S);
@@ -93,6 +100,24 @@ __device__ inline void Store(S* row, int64_t j, int64_t size, const Pack<S, N>& 
   for (int k = 0; k < N; ++k) {
     if (Has(inside, k)) row[j + k] = pack.at[k];
   }
+}
+
+template <int N, typename S>
+__device__ inline Pack<float, N> LoadFloats(const S* row, int64_t j, int64_t size) {
+  const Pack<S, N> pack = Load<N>(row, j, size);
+  Pack<float, N> floats;
+#pragma unroll
+  for (int k = 0; k < N; ++k) floats.at[k] = Widen(pack.at[k]);
+  return floats;
+}
+
+// Rounds to nearest.
+template <int N, typename S>
+__device__ inline void StoreFloats(S* row, int64_t j, int64_t size, const Pack<float, N>& floats) {
+  Pack<S, N> pack;
+#pragma unroll
+  for (int k = 0; k < N; ++k) pack.at[k] = Narrow<S>(floats.at[k]);
+  Store(row, j, size, pack);
 }
 
 // Calls `visit(j)` for this thread's share of the packs that cover `row[0, size)`.

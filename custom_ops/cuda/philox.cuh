@@ -1,4 +1,4 @@
-// Dropout from Philox4x32-10, with the words and the rule of `cpu/simd/philox.h`.
+// Philox4x32-10 and dropout from it, with the words and the rule of `cpu/simd/philox.h`.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -6,6 +6,28 @@
 #include <cstdint>
 
 namespace flowext::gpu {
+
+// Words `4 * counter` to `4 * counter + 3` of a stream.
+struct Philox {
+  __device__ Philox(uint64_t key, uint64_t call, uint64_t counter) {
+    uint32_t a = Low(counter), b = High(counter), c = Low(call), d = High(call);
+#pragma unroll
+    for (uint32_t round = 0; round < 10; ++round) {
+      const uint64_t left = uint64_t{a} * 0xD2511F53u, right = uint64_t{c} * 0xCD9E8D57u;
+      a = High(right) ^ b ^ (Low(key) + round * 0x9E3779B9u);
+      b = Low(right);
+      c = High(left) ^ d ^ (High(key) + round * 0xBB67AE85u);
+      d = Low(left);
+    }
+    at[0] = a, at[1] = b, at[2] = c, at[3] = d;
+  }
+
+  uint32_t at[4];
+
+ private:
+  __device__ static uint32_t Low(uint64_t value) { return static_cast<uint32_t>(value); }
+  __device__ static uint32_t High(uint64_t value) { return static_cast<uint32_t>(value >> 32); }
+};
 
 struct Dropout {
   uint64_t key, call;
@@ -27,21 +49,11 @@ struct Dropout {
 
  private:
   __device__ unsigned KeepsFour(uint64_t counter) const {
-    uint32_t a = Low(counter), b = High(counter), c = Low(call), d = High(call);
-#pragma unroll
-    for (uint32_t round = 0; round < 10; ++round) {
-      const uint64_t left = uint64_t{a} * 0xD2511F53u, right = uint64_t{c} * 0xCD9E8D57u;
-      a = High(right) ^ b ^ (Low(key) + round * 0x9E3779B9u);
-      b = Low(right);
-      c = High(left) ^ d ^ (High(key) + round * 0xBB67AE85u);
-      d = Low(left);
-    }
-    return Keep(a) | Keep(b) << 1 | Keep(c) << 2 | Keep(d) << 3;
+    const Philox word(key, call, counter);
+    return Keep(word.at[0]) | Keep(word.at[1]) << 1 | Keep(word.at[2]) << 2 | Keep(word.at[3]) << 3;
   }
 
   __device__ unsigned Keep(uint32_t word) const { return (word & 0x7fffff) >= threshold; }
-  __device__ static uint32_t Low(uint64_t value) { return static_cast<uint32_t>(value); }
-  __device__ static uint32_t High(uint64_t value) { return static_cast<uint32_t>(value >> 32); }
 };
 
 }  // namespace flowext::gpu

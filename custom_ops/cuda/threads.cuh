@@ -59,6 +59,10 @@ struct Team {
     return Reduce(value, [](float a, float b) { return fmaxf(a, b); });
   }
 
+  __device__ uint64_t Max(uint64_t value) const {
+    return Reduce(value, [](uint64_t a, uint64_t b) { return a > b ? a : b; });
+  }
+
   const int size, rank;
   const int64_t first, stride;
 

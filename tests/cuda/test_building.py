@@ -16,7 +16,7 @@ from tf_flowext._src.cli.main import main
 from tf_flowext._src.native import cuda_library
 from tf_flowext._src.native.cuda_library import Stamp
 
-STAGES = ["FusedScaleTril", "PartialFcSample"] + [
+STAGES = ["FusedScaleTril", "PartialFcSample", "UpdateCenters"] + [
     name + suffix
     for name in ("CausalSoftmax", "CombinedMarginLoss", "UnitCenters", "ClassScores")
     for suffix in ("", "Grad")
@@ -83,7 +83,9 @@ for kernel in kernels.get_all_registered_kernels().kernel:
     library = built / "tf_flowext/_src/native/libflowext_cuda.so"
     assert f"CUDA library:     loaded from {library}, for sm_80, sm_90" in done.stdout
     registered = re.findall(r"^kernel (.*)", done.stdout, re.M)
-    assert sorted(registered) == sorted(f"FlowextCuda{name} GPU" for name in STAGES)
+    on_the_host = {"UpdateCenters": " variables"}
+    wanted = [f"FlowextCuda{name} GPU{on_the_host.get(name, '')}" for name in STAGES]
+    assert sorted(registered) == sorted(wanted)
     assert Stamp.found_in(library.read_bytes()) == Stamp.current("sm_80, sm_90")
     assert_has_device_code(library)
     assert not list(library.parent.glob(".*-partial"))

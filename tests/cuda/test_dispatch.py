@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import tf_flowext as flow
 from tests import reference, support
-from tests.cuda import building
+from tests.cuda.device import kernels_in, on_the_device
 from tests.jobs import test_partial_fc as in_jobs
 from tests.keras import head_support
 from tests.keras.registry import IS_KERAS_3
@@ -23,36 +23,8 @@ from tf_flowext import ops
 from tf_flowext._src.head.scores import class_scores, cuda
 from tf_flowext._src.native import cuda_library
 
+pytestmark = pytest.mark.usefixtures("raw")
 BAD = np.int32([6, 0, 77, 3, 6])
-
-
-@functools.cache
-def emulated_library():
-    loaded = tf.load_op_library(str(building.emulated_library()))
-    return cuda_library.CudaLibrary(loaded, cuda_library.Stamp.current("emulation"))
-
-
-@pytest.fixture(autouse=True)
-def raw(monkeypatch):
-    library = emulated_library()
-    monkeypatch.setattr(cuda_library, "DEVICE", "CPU")
-    monkeypatch.setattr(cuda_library, "_outcome", lambda: library)
-    with tf.device("CPU:0"):
-        yield library.ops
-
-
-def kernels_in(concrete):
-    graph = concrete.graph.as_graph_def()
-    nodes = [*graph.node, *(node for each in graph.library.function for node in each.node_def)]
-    return {node.op for node in nodes if node.op.startswith("Flowext")}
-
-
-def on_the_device(case):
-    def placed(*inputs):
-        with tf.device("CPU:0"), ops.implementation("native"):
-            return case(*inputs)
-
-    return placed
 
 
 @every_case
@@ -184,9 +156,9 @@ def test_short_centers(epsilon, monkeypatch):
 
 
 def test_a_job_trains_its_sampled_rows(raw, monkeypatch):
-    used, staged = [], raw.flowext_cuda_unit_centers_grad
+    used, staged = [], raw.flowext_cuda_update_centers
     monkeypatch.setattr(
-        raw, "flowext_cuda_unit_centers_grad", lambda *x, **k: used.append(1) or staged(*x, **k)
+        raw, "flowext_cuda_update_centers", lambda *x, **k: used.append(1) or staged(*x, **k)
     )
     in_jobs.check_steps(0, 6, 9, 60, 0.3, "momentum")
     assert used
@@ -218,6 +190,7 @@ def test_keras_trains_as_on_the_composite():
     assert kernels_in(tf.function(model.train_step).get_concrete_function((x, labels))) >= {
         "FlowextCudaPartialFcSample",
         "FlowextCudaClassScoresGrad",
+        "FlowextCudaUpdateCenters",
     }
 
 
@@ -230,7 +203,7 @@ def test_auto_keeps_the_head_out_of_xla(monkeypatch):
     )
     assert not compiles() and not compiles({"jit_compile": "auto"})
     assert compiles({"jit_compile": True})
-    assert compiles(sub_centers=2) and compiles(interclass_threshold=0.4)
+    assert not compiles(sub_centers=2) and not compiles(interclass_threshold=0.4)
     with ops.implementation("tensorflow"):
         assert compiles()
     monkeypatch.setattr(cuda_library, "_outcome", lambda: "it was not built")
@@ -238,7 +211,8 @@ def test_auto_keeps_the_head_out_of_xla(monkeypatch):
 
 
 ROW, IDS, CALL = np.zeros(5, "f"), np.zeros(5, np.int64), np.int64([1, 2])
-ONE = np.float32(1)
+ONE, Z = np.float32(1), np.zeros((5, 8), "f")
+PLAIN = Z, IDS, IDS, [], []
 DROPOUT = {"diagonal": 0, "start": 0, "rate": 0.5, "boost": 2.0}
 WRONG = [
     ("fused_scale_tril", (ROW, ONE, ONE), {"diagonal": 0}, r"x must have rank 2 or more.*\(5,\)"),
@@ -250,12 +224,18 @@ WRONG = [
     ("combined_margin_loss", (X, CALL, X), {}, r"labels must have shape \(5,\), got \(2,\)"),
     ("combined_margin_loss", (X, IDS, X), {}, r"margins must have shape \(3, 5\)"),
     ("partial_fc_sample", (IDS, CALL, IDS), {}, r"num_classes must have shape \(\)"),
-    ("unit_centers", (ROW, IDS), {}, "centers must have rank 2"),
-    ("unit_centers_grad", (W, IDS, W), {}, r"d_units must have shape \(5, 7\), got \(21, 7\)"),
+    ("unit_centers", (ROW, IDS), {}, "centers must have rank 2 or 3"),
+    ("unit_centers", (W[:, None][:, :0], IDS), {}, r"sub-centers, got shape \(21, 0, 7\)"),
+    ("unit_centers_grad", (W, IDS, W), {}, r"d_units must have shape \(8, 7\), got \(21, 7\)"),
     ("unit_centers", (W, IDS), {"epsilon": -1.0}, r"epsilon must be in \[0, inf\), got -1"),
-    ("class_scores", (X, CALL, ROW), {}, r"labels must have shape \(5,\)"),
-    ("class_scores", (X, IDS, ROW[:2]), {}, r"thresholds must have shape \(5,\), got \(2,\)"),
-    ("class_scores_grad", (X, IDS, ROW, ROW[:2], ROW), {}, r"d_others must have shape \(5,\)"),
+    ("class_scores", (X, IDS, IDS, [], [], []), {}, r"logits must have shape \(5, 8\)"),
+    ("class_scores", (Z, IDS, CALL, [], [], []), {}, r"labels must have shape \(5,\)"),
+    ("class_scores", (Z, IDS, IDS, ROW[:2], [], []), {}, r"ceiling must have shape \(5,\)"),
+    ("class_scores", (Z, IDS, IDS, [], ROW, []), {}, r"mining must have shape \(3, 5\)"),
+    ("class_scores", (*PLAIN, ROW[:2]), {}, r"thresholds must have shape \(5,\), got \(2,\)"),
+    ("class_scores_grad", (*PLAIN, ROW, ROW[:2], ROW, [], [], []), {}, r"d_others must have shape"),
+    ("class_scores_grad", (*PLAIN, *[ROW] * 4, IDS[:, None], []), {}, r"d_nearest .* \(5, 1\)"),
+    ("class_scores_grad", (*PLAIN, *[ROW] * 4, [], []), {"G": tf.bfloat16}, "no gradient of bfl"),
 ]
 
 

@@ -8,6 +8,7 @@ import pytest
 from tests.cuda.building import BUILD, ROOT, emulated, run
 
 PARTS = ["fused_scale_tril", "combined_margin_loss", "causal_softmax", "partial_fc_sample", "head"]
+PARTS += ["class_scores", "row_update"]
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +28,7 @@ def test_it_times_every_kernel(program):
     done = run(program, "--small", "timings")
     assert done.returncode == 0, done.stdout
     rows = re.findall(r"^(.+?) +(b?float\d\d|int64) ", done.stdout, re.M)
-    assert len(set(rows)) == 3 * 7 + 4
+    assert len(set(rows)) == 3 * 5 + 1 + 2 * 6
 
 
 def test_an_unknown_argument_is_named(program):
@@ -82,6 +83,14 @@ FAULTS = {
         "",
     ),
     "a mask out of step": ("causal_softmax", "philox.cuh", "bits >> skipped", "bits"),
+    "padding left as it was": ("class_scores", "margin_softmax.cu", "j < args.columns", "j < 0"),
+    "a 32-bit row": (
+        "row_update",
+        "row_update.cu",
+        "(update.centers) + center.offset",
+        "(update.centers) + (center.offset & INT32_MAX)",
+    ),
+    "one noise for two arrays": ("row_update", "row_update.cu", "low + high", "high"),
 }
 
 
@@ -93,7 +102,7 @@ def test_a_fault_is_caught(fault, tmp_path):
     source = tmp_path / "cuda" / name
     assert source.read_text().count(right) == 1
     source.write_text(source.read_text().replace(right, wrong))
-    kernel = "margin_softmax" if part == "head" else part
+    kernel = "margin_softmax" if part in ("head", "class_scores") else part
     done = run(emulated(tmp_path / "cuda-check", MUTANT=tmp_path, KERNEL=kernel), "--small", part)
     if fault == "a misaligned vector":
         assert done.returncode < 0  # A trap, as on a GPU.

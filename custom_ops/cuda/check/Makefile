@@ -32,7 +32,7 @@ $(DEVICE_BUILD)/cuda-check: $(KERNELS:%=$(DEVICE_BUILD)/%.o) $(CHECKS:%=$(BUILD)
 
 $(DEVICE_BUILD)/%.o: $(SOURCES)/cuda/%.cu $(HEADERS) | nvcc
 	@mkdir -p $(@D)
-	$(NVCC) -ccbin $(CXX) $(FLAGS) -O2 $(GENCODE) -c $< -o $@
+	$(NVCC) -ccbin $(CXX) $(FLAGS) -O2 -Xcompiler=-fPIC $(GENCODE) -c $< -o $@
 
 $(BUILD)/check/%.o: $(SOURCES)/cuda/check/%.cc $(HEADERS) | nvcc
 	@mkdir -p $(@D)

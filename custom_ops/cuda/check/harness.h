@@ -87,6 +87,8 @@ void CheckMargin(const Options& options);
 void CheckCausal(const Options& options);
 void CheckSample(const Options& options);
 void CheckHead(const Options& options);
+void CheckScores(const Options& options);
+void CheckUpdate(const Options& options);
 void PrintTimings(const Options& options);
 
 }  // namespace flowext::check

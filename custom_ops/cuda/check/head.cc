@@ -73,14 +73,14 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place, floa
   const Device ids(Array::Integers(far_rows)), units(kFloat, classes * features, shift);
   const gpu::CenterArgs chosen{dtype, size.skipped + stored, features, classes,
                                all_centers.data(), ids.data<int64_t>(), epsilon};
-  Require(gpu::UnitCenters(chosen, units.data<float>(), Stream()), "launching");
+  Require(gpu::UnitCenters(chosen, kFloat, classes, units.data(), Stream()), "launching");
   const Array unit = units.Read();
 
   const Device logits(Multiply({x, features, 1}, {unit, 1, features}, batch, features, classes),
                       shift);
   const Device own(Array::Integers(labels)), scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
   const Device gpu_others(kFloat, batch), gpu_target(kFloat, batch);
-  const gpu::ScoreArgs scores{batch, classes, logits.data<float>(), own.data<int64_t>()};
+  const gpu::ScoreArgs scores{kFloat, batch, classes, classes, logits.data(), own.data<int64_t>()};
   Require(gpu::ClassScores(scores, {gpu_others.data<float>(), gpu_target.data<float>()},
                            scratch.data<float>(), Stream()),
           "launching");
@@ -90,9 +90,9 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place, floa
 
   const Device from_others(d_others), from_target(d_target), fresh(kFloat, batch * classes);
   const Device& d_logits = in_place ? logits : fresh;
-  Require(gpu::ClassScoresGrad(scores, gpu_others.data<float>(), from_others.data<float>(),
-                               from_target.data<float>(), d_logits.data<float>(), Stream()),
-          "launching");
+  const gpu::ScoreGradArgs from{gpu_others.data<float>(), from_others.data<float>(),
+                                from_target.data<float>()};
+  Require(gpu::ClassScoresGrad(scores, from, d_logits.data(), Stream()), "launching");
   const Array d_logit = d_logits.Read();
   Expect("d_embeddings",
          Multiply({d_logit, classes, 1}, {unit, features, 1}, batch, classes, features), d_x, 1e-4);
@@ -100,7 +100,8 @@ void CheckHeadCase(DType dtype, const Case& size, int shift, bool in_place, floa
   const Device d_units(Multiply({d_logit, 1, classes}, {x, features, 1}, classes, batch, features));
   const Device returned(dtype, classes * features, shift);
   const Device& out = in_place && dtype == kFloat ? d_units : returned;
-  Require(gpu::UnitCentersGrad(chosen, d_units.data<float>(), out.data(), Stream()), "launching");
+  Require(gpu::UnitCentersGrad(chosen, {kFloat, d_units.data()}, out.data(), Stream()),
+          "launching");
   // Row by row, because a center's gradient grows as the center shrinks.
   Expect("d_centers", out.Read(), d_centers, 2e-4, features);
 }
@@ -111,8 +112,8 @@ void CheckMissingRows(DType dtype) {
   const Device units(Array(kFloat, 8)), d_centers(Array(dtype, 8));
   const Device d_units(Array::Of(kFloat, std::vector<float>(8, 1)));
   const gpu::CenterArgs args{dtype, 1, 2, 4, centers.data(), rows.data<int64_t>(), /*epsilon=*/0};
-  Require(gpu::UnitCenters(args, units.data<float>(), Stream()), "launching");
-  Require(gpu::UnitCentersGrad(args, d_units.data<float>(), d_centers.data(), Stream()),
+  Require(gpu::UnitCenters(args, kFloat, 4, units.data(), Stream()), "launching");
+  Require(gpu::UnitCentersGrad(args, {kFloat, d_units.data()}, d_centers.data(), Stream()),
           "launching");
   Expect("units", units.Read(), Array::Of(kFloat, {NAN, NAN, 0, 1, NAN, NAN, NAN, NAN}), 0);
   const Array slopes = Array::Of(dtype, {NAN, NAN, 0.5f, 0, NAN, NAN, NAN, NAN});
@@ -135,7 +136,7 @@ void CheckLongRows() {
   }
   const Device on_device(logits), own(Array::Integers(labels)), first(kFloat, 2), second(kFloat, 2);
   const Device scratch(kFloat, gpu::ScoreScratchSize(2, kClasses));
-  Require(gpu::ClassScores({2, kClasses, on_device.data<float>(), own.data<int64_t>()},
+  Require(gpu::ClassScores({kFloat, 2, kClasses, kClasses, on_device.data(), own.data<int64_t>()},
                            {first.data<float>(), second.data<float>()}, scratch.data<float>(),
                            Stream()),
           "launching");
@@ -167,8 +168,8 @@ void CheckRanks(int64_t batch, int64_t classes, int shift) {
   const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
   const gpu::ScoreOutputs outputs{others.data<float>(), target.data<float>(), limits.data<float>(),
                                   ranks.data<int64_t>()};
-  Require(gpu::ClassScores({batch, classes, on_device.data<float>(), own.data<int64_t>()}, outputs,
-                           scratch.data<float>(), Stream()),
+  Require(gpu::ClassScores({kFloat, batch, classes, classes, on_device.data(), own.data<int64_t>()},
+                           outputs, scratch.data<float>(), Stream()),
           "launching");
   Expect("ranks", ranks.Read(), Array::Integers(expected), 0);
 }

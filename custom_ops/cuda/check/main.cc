@@ -16,10 +16,12 @@ struct Part {
 };
 constexpr Part kParts[] = {{"fused_scale_tril", CheckTril}, {"combined_margin_loss", CheckMargin},
                            {"causal_softmax", CheckCausal}, {"partial_fc_sample", CheckSample},
-                           {"head", CheckHead},             {"timings", PrintTimings}};
+                           {"head", CheckHead},             {"class_scores", CheckScores},
+                           {"row_update", CheckUpdate},     {"timings", PrintTimings}};
 
 int Usage(const std::string& argument) {
-  std::fprintf(stderr, "cuda-check: unknown argument '%s'. It takes --small, and any of:",
+  std::fprintf(stderr, "cuda-check: unknown argument '%s'. It takes --small, --low-memory, "
+               "and any of:",
                argument.c_str());
   for (const Part& part : kParts) std::fprintf(stderr, " %s", part.name);
   std::fprintf(stderr, "\n");
@@ -31,6 +33,7 @@ int Usage(const std::string& argument) {
 int main(int count, char** arguments) {
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
   Options options{};
+  bool saves_memory = false;
   std::vector<const Part*> chosen;
   for (int i = 1; i < count; ++i) {
     const std::string argument = arguments[i];
@@ -40,6 +43,8 @@ int main(int count, char** arguments) {
       chosen.push_back(part);
     } else if (argument == "--small") {
       options.small = true;
+    } else if (argument == "--low-memory") {
+      saves_memory = true;
     } else {
       return Usage(argument);
     }
@@ -61,7 +66,7 @@ int main(int count, char** arguments) {
   Require(cudaGetDeviceProperties(&device, 0), "asking about the device");
   size_t free = 0, total = 0;
   Require(cudaMemGetInfo(&free, &total), "asking about the device");
-  options.has_memory = free >= size_t{14} << 30;
+  options.has_memory = !saves_memory && free >= size_t{14} << 30;
   std::printf("%s, sm_%d%d, CUDA %d.%d\n", device.name, device.major, device.minor,
               CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
   if (!options.has_memory) std::printf("Indices past 2^31 go unchecked: they need 14 GiB free.\n");

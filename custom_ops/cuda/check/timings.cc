@@ -72,14 +72,11 @@ void TimeTriangles(const Options& options, DType dtype) {
 }
 
 void TimeClasses(const Options& options, DType dtype) {
-  const int64_t batch = options.small ? 4 : 512, features = batch;
-  const int64_t classes = options.small ? 30 : 100000;
+  const int64_t batch = options.small ? 4 : 512, classes = options.small ? 30 : 100000;
   const std::string wide = Format("(%ld, %ld)", batch, classes);
-  const std::string tall = Format("(%ld, %ld)", classes, features);
-  // One array serves as the cosines, the centers and the logits.
   const Array values = Array::Random(dtype, batch * classes, -1, 1);
-  const Device x(values), dy(values), out(dtype, x.size), units(kFloat, x.size);
-  const Device labels(RandomIntegers(batch, classes)), rows(RandomIntegers(classes, classes));
+  const Device x(values), dy(values), out(dtype, x.size);
+  const Device labels(RandomIntegers(batch, classes));
   const Device each(Array::Random(kFloat, 3 * batch, 0.5f, 1));
   for (const bool backward : {false, true}) {
     const char* name = backward ? "combined_margin_loss, backward" : "combined_margin_loss";
@@ -89,31 +86,7 @@ void TimeClasses(const Options& options, DType dtype) {
                                      Stream());
     });
   }
-  const gpu::CenterArgs centers{dtype, classes, features, classes, x.data(), rows.data<int64_t>(),
-                                /*epsilon=*/0};
-  Report(options, "head: unit centers", dtype, tall, units,
-         [&] { return gpu::UnitCenters(centers, units.data<float>(), Stream()); });
-  Report(options, "head: unit centers, backward", dtype, tall, units,
-         [&] { return gpu::UnitCentersGrad(centers, units.data<float>(), out.data(), Stream()); });
   if (dtype != kFloat) return;
-
-  const gpu::ScoreArgs scores{batch, classes, x.data<float>(), labels.data<int64_t>()};
-  const Device others(kFloat, batch), target(kFloat, batch);
-  const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
-  Report(options, "head: class scores", dtype, wide, x, [&] {
-    return gpu::ClassScores(scores, {others.data<float>(), target.data<float>()},
-                            scratch.data<float>(), Stream());
-  });
-  const Device ranks(DType::kInt64, batch);
-  Report(options, "head: class scores, with ranks", dtype, wide, x, [&] {
-    const gpu::ScoreOutputs outputs{others.data<float>(), target.data<float>(), each.data<float>(),
-                                    ranks.data<int64_t>()};
-    return gpu::ClassScores(scores, outputs, scratch.data<float>(), Stream());
-  });
-  Report(options, "head: class scores, backward", dtype, wide, x, [&] {
-    return gpu::ClassScoresGrad(scores, others.data<float>(), each.data<float>(),
-                                each.data<float>(), out.data<float>(), Stream());
-  });
 
   const Device all(Array::Integers({10 * classes})), bits(RandomIntegers(classes, INT64_MAX));
   const Device mapped(DType::kInt64, batch), sampled(DType::kInt64, classes);
@@ -127,6 +100,50 @@ void TimeClasses(const Options& options, DType dtype) {
          });
 }
 
+// With float32 the products are too. With bfloat16 they are in 16 bits.
+void TimeCenters(const Options& options, DType dtype) {
+  const int64_t classes = options.small ? 30 : 100000, features = options.small ? 4 : 512;
+  const std::string shape = Format("(%ld, %ld)", classes, features);
+  std::vector<int64_t> order(classes);
+  for (int64_t j = 0; j < classes; ++j) order[j] = j * 7919 % classes;
+  const Array values = Array::Random(dtype, classes * features, -1, 1);
+  const Device w(values), velocity(values), d_units(values), out(dtype, w.size);
+  const Device rows(Array::Integers(order)), words(RandomIntegers(2, 1000));
+  const Device hyper(Array::Of(kFloat, {1, 0, 5e-4f, 1e-3f, 0, 0.9f, 0, 0}));
+  const gpu::CenterArgs args{dtype, classes, features, classes, w.data(), rows.data<int64_t>(), 0};
+  Report(options, "head: unit centers", dtype, shape, w,
+         [&] { return gpu::UnitCenters(args, dtype, classes, out.data(), Stream()); });
+  Report(options, "head: unit centers, backward", dtype, shape, w,
+         [&] { return gpu::UnitCentersGrad(args, {dtype, d_units.data()}, out.data(), Stream()); });
+  const gpu::UpdateArgs update{CenterAction::kMomentum, w.data(), dtype, {velocity.data(), nullptr},
+                               hyper.data<float>(), words.data<uint64_t>()};
+  Report(options, "head: update, with momentum", dtype, shape, w,
+         [&] { return gpu::UpdateCenters(args, {dtype, d_units.data()}, update, Stream()); });
+}
+
+void TimeScores(const Options& options, DType dtype) {
+  const int64_t batch = options.small ? 4 : 512, classes = options.small ? 30 : 100000, count = 5;
+  const std::string shape = Format("(%ld, %ld)", batch, classes);
+  const Device x(Array::Random(dtype, batch * classes, -9, 9)), out(dtype, x.size);
+  const Device labels(RandomIntegers(batch, classes)), each(Array::Random(kFloat, batch, 0.5f, 1));
+  const gpu::ScoreArgs args{dtype, batch, classes, classes, x.data(), labels.data<int64_t>()};
+  const Device others(kFloat, batch), target(kFloat, batch), ranks(DType::kInt64, batch);
+  const Device scratch(kFloat, gpu::ScoreScratchSize(batch, classes));
+  const gpu::ScoreOutputs outputs{others.data<float>(), target.data<float>(), each.data<float>(),
+                                  ranks.data<int64_t>()};
+  Report(options, "head: class scores, with ranks", dtype, shape, x,
+         [&] { return gpu::ClassScores(args, outputs, scratch.data<float>(), Stream()); });
+  const gpu::ScoreGradArgs from{others.data<float>(), each.data<float>(), each.data<float>()};
+  Report(options, "head: class scores, backward", dtype, shape, x,
+         [&] { return gpu::ClassScoresGrad(args, from, out.data(), Stream()); });
+  const Device nearest(kFloat, batch * count), index(DType::kInt64, batch * count);
+  const Device keys(DType::kInt64, gpu::NearestScratchSize(batch, classes, count));
+  Report(options, "head: 5 nearest classes", dtype, shape, x, [&] {
+    return gpu::NearestClasses(args, count, nearest.data<float>(), index.data<int64_t>(),
+                               keys.data<uint64_t>(), Stream());
+  });
+}
+
 }  // namespace
 
 void PrintTimings(const Options& options) {
@@ -135,6 +152,8 @@ void PrintTimings(const Options& options) {
   for (const DType dtype : kFloats) {
     TimeTriangles(options, dtype);
     TimeClasses(options, dtype);
+    if (dtype != DType::kFloat16) TimeCenters(options, dtype);
+    if (dtype != DType::kBFloat16) TimeScores(options, dtype);
   }
 }
 

@@ -75,6 +75,12 @@ struct View {
     return *this;
   }
 
+  // An optional input: null if it is empty, and else of the shape `wanted`.
+  template <typename T>
+  T* Optional(const Shape& wanted) const {
+    return size == 0 ? nullptr : RequireShape(wanted).template data<T>();
+  }
+
   const char* name;
   DType dtype;
   int64_t size;
@@ -101,6 +107,7 @@ class Context {
  public:
   explicit Context(tensorflow::OpKernelContext* context) : context_(context) {}
 
+  tensorflow::OpKernelContext* get() const { return context_; }
   cudaStream_t stream() const { return StreamOf(context_); }
   View Input(int index, const char* name) const { return {context_->input(index), name}; }
 

@@ -3,11 +3,8 @@
 // They are private to the Python package. Their names differ from the CPU ops', so neither library
 // needs the other, and TensorFlow never moves a CPU op to a GPU by itself. This is one translation
 // unit, because TensorFlow's headers take most of the time to compile it.
-#include <cmath>
-
-#include "cuda/glue/kernel.h"
-// After `kernel.h`, which configures Eigen.
-#include "cuda/launchers.h"
+#include "cuda/glue/head.h"
+// After the glue, which configures Eigen.
 #include "tensorflow/core/framework/op.h"
 #include "tensorflow/core/framework/shape_inference.h"
 
@@ -114,64 +111,6 @@ struct SampleOp : WithoutAttributes {
   }
 };
 
-template <bool kBackward>
-struct CentersOp {
-  static constexpr const char* kName = "margin_softmax_loss";
-  const float epsilon;
-
-  explicit CentersOp(const Attributes& attributes) : epsilon(attributes.Get<float>("epsilon")) {
-    if (!(epsilon >= 0 && std::isfinite(epsilon))) {
-      Reject("epsilon must be in [0, inf), got ", epsilon);
-    }
-  }
-
-  void Compute(const Context& context) const {
-    const View centers = context.Input(0, "centers").RequireRank(2);
-    const View rows = context.Input(1, "rows").RequireRank(1);
-    const CenterArgs args{centers.dtype, centers.shape[0], centers.shape[1], rows.size,
-                          centers.data(), rows.data<int64_t>(), epsilon};
-    const Shape shape{args.classes, args.features};
-    if (kBackward) {
-      const View d_units = context.Input(2, "d_units").RequireShape(shape);
-      const View out = context.Output(0, shape, centers.dtype == DType::kFloat32 ? 2 : -1);
-      Launched(UnitCentersGrad(args, d_units.data<float>(), out.data(), context.stream()));
-    } else {
-      Launched(UnitCenters(args, context.Output(0, shape).data<float>(), context.stream()));
-    }
-  }
-};
-
-template <bool kBackward>
-struct ScoresOp : WithoutAttributes {
-  static constexpr const char* kName = "margin_softmax_loss";
-  using WithoutAttributes::WithoutAttributes;
-
-  void Compute(const Context& context) const {
-    const View logits = context.Input(0, "logits").RequireRank(2);
-    const int64_t batch = logits.shape[0], classes = logits.shape[1];
-    const View labels = context.Input(1, "labels").RequireShape({batch});
-    const ScoreArgs args{batch, classes, logits.data<float>(), labels.data<int64_t>()};
-    if (kBackward) {
-      const View others = context.Input(2, "others").RequireShape({batch});
-      const View d_others = context.Input(3, "d_others").RequireShape({batch});
-      const View d_target = context.Input(4, "d_target").RequireShape({batch});
-      const View out = context.Output(0, logits.shape, /*reusable=*/0);
-      Launched(ClassScoresGrad(args, others.data<float>(), d_others.data<float>(),
-                               d_target.data<float>(), out.data<float>(), context.stream()));
-    } else {
-      const View thresholds = context.Input(2, "thresholds");
-      const int64_t ranked = thresholds.size ? batch : 0;
-      thresholds.RequireShape({ranked});
-      const View others = context.Output(0, {batch}), target = context.Output(1, {batch});
-      const View ranks = context.Output(2, {ranked});
-      ScoreOutputs out{others.data<float>(), target.data<float>()};
-      if (ranked) out.thresholds = thresholds.data<float>(), out.ranks = ranks.data<int64_t>();
-      const auto scratch = context.Scratch(DType::kFloat32, ScoreScratchSize(batch, classes));
-      Launched(ClassScores(args, out, static_cast<float*>(scratch.data()), context.stream()));
-    }
-  }
-};
-
 using tensorflow::shape_inference::InferenceContext;
 
 // The kernels report a wrong shape, so these take any.
@@ -182,12 +121,16 @@ absl::Status Like(InferenceContext* context) {
   return absl::OkStatus();
 }
 
-absl::Status RowsOfCenters(InferenceContext* context) {
-  const auto size = [&](int input, int rank, int axis) {
-    const auto shape = context->input(input);
-    return context->Rank(shape) == rank ? context->Dim(shape, axis) : context->UnknownDim();
-  };
-  context->set_output(0, context->Matrix(size(1, 1, 0), size(0, 2, 1)));
+absl::Status UnknownShape(InferenceContext* context) {
+  for (int i = 0; i < context->num_outputs(); ++i) context->set_output(i, context->UnknownShape());
+  return absl::OkStatus();
+}
+
+absl::Status ShapeOfUnits(InferenceContext* context) {
+  const auto centers = context->input(0);
+  const auto unknown = context->UnknownDim();
+  const auto features = context->Rank(centers) > 0 ? context->Dim(centers, -1) : unknown;
+  context->set_output(0, context->Matrix(context->UnknownDim(), features));
   return absl::OkStatus();
 }
 
@@ -196,20 +139,23 @@ constexpr const char* kS = "S: {half, bfloat16, float}";
 
 template <typename Op>
 void Define(const char* name, Specs inputs, Specs outputs, Specs attributes,
-            absl::Status (*shapes)(InferenceContext*)) {
+            absl::Status (*shapes)(InferenceContext*), const char* handles = nullptr) {
   tensorflow::register_op::OpDefBuilderWrapper op(name);
   for (const char* spec : inputs) op.Input(spec);
   for (const char* spec : outputs) op.Output(spec);
   for (const char* spec : attributes) op.Attr(spec);
   op.SetShapeFn(shapes)();
+  tensorflow::register_kernel::Name kernel(name);
+  kernel.Device(kDevice);
+  if (handles) kernel.HostMemory(handles);
   tensorflow::kernel_factory::OpKernelRegistrar(
-      tensorflow::register_kernel::Name(name).Device(kDevice).Build(), name,
+      kernel.Build(), name,
       [](tensorflow::OpKernelConstruction* construction) -> tensorflow::OpKernel* {
         return new Kernel<Op>(construction);
       });
 }
 
-// No input is in host memory: to put one there, TensorFlow would wait for the device.
+// Only variables' handles are in host memory: for a value, TensorFlow would wait for the device.
 const bool defined = [] {
   Define<TrilOp>("FlowextCudaFusedScaleTril", {"x: S", "fill_value: S", "scale: S"}, {"y: S"},
                  {kS, "diagonal: int"}, Like<0>);
@@ -234,20 +180,30 @@ const bool defined = [] {
                    {"labels: int64", "num_classes: int64", "random_bits: int64"},
                    {"mapped: int64", "sampled: int64"}, {}, Like<0, 2>);
 
-  // As in the CPU's ops, an `epsilon` of 0 is none, and empty `thresholds` give empty `ranks`.
-  const Specs centers = {kS, "epsilon: float = 0"};
-  Define<CentersOp<false>>("FlowextCudaUnitCenters", {"centers: S", "rows: int64"},
-                           {"units: float"}, centers, RowsOfCenters);
-  Define<CentersOp<true>>("FlowextCudaUnitCentersGrad",
-                          {"centers: S", "rows: int64", "d_units: float"}, {"d_centers: S"},
-                          centers, RowsOfCenters);
-  Define<ScoresOp<false>>("FlowextCudaClassScores",
-                          {"logits: float", "labels: int64", "thresholds: float"},
-                          {"others: float", "target: float", "ranks: int64"}, {}, Like<1, 1, 2>);
-  Define<ScoresOp<true>>(
-      "FlowextCudaClassScoresGrad",
-      {"logits: float", "labels: int64", "others: float", "d_others: float", "d_target: float"},
-      {"d_logits: float"}, {}, Like<0>);
+  // As in the CPU's ops, an `epsilon` of 0 is none, and so is an optional input that is empty.
+  const char *const epsilon = "epsilon: float = 0", *const kG = "G: {bfloat16, float}";
+  Define<UnitsOp>("FlowextCudaUnitCenters", {"centers: S", "rows: int64"}, {"units: U"},
+                  {kS, "U: {half, bfloat16, float} = DT_FLOAT", epsilon}, ShapeOfUnits);
+  Define<UnitsGradOp>("FlowextCudaUnitCentersGrad", {"centers: S", "rows: int64", "d_units: G"},
+                      {"d_centers: S"}, {kS, kG, epsilon}, UnknownShape);
+  Define<UpdateOp>(
+      "FlowextCudaUpdateCenters",
+      {"variables: N * resource", "rows: int64", "d_units: G", "hyper: float", "stream: int64"}, {},
+      {"N: int >= 1", kG, "rule: string", epsilon}, UnknownShape, /*handles=*/"variables");
+
+  const char *const sub_centers = "sub_centers: int >= 1 = 1", *const kZ = "Z: {half, float}";
+  Define<ScoresOp>("FlowextCudaClassScores",
+                   {"logits: Z", "rows: int64", "labels: int64", "ceiling: float", "mining: float",
+                    "thresholds: float"},
+                   {"others: float", "target: float", "ranks: int64", "total: float",
+                    "nearest: float", "nearest_index: int64"},
+                   {kZ, sub_centers, "count: int >= 0 = 0"}, UnknownShape);
+  Define<ScoresGradOp>("FlowextCudaClassScoresGrad",
+                       {"logits: Z", "rows: int64", "labels: int64", "ceiling: float",
+                        "mining: float", "others: float", "d_others: float", "d_target: float",
+                        "d_total: float", "nearest_index: int64", "d_nearest: float"},
+                       {"d_logits: G"}, {kZ, "G: {bfloat16, float} = DT_FLOAT", sub_centers},
+                       Like<0>);
   return true;
 }();
 

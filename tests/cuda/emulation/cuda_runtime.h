@@ -89,6 +89,16 @@ inline float __fmul_rn(float a, float b) {
   return product;
 }
 
+inline unsigned __float_as_uint(float value) {
+  unsigned bits;
+  return std::memcpy(&bits, &value, sizeof(bits)), bits;
+}
+
+inline float __uint_as_float(unsigned bits) {
+  float value;
+  return std::memcpy(&value, &bits, sizeof(bits)), value;
+}
+
 const char* cudaGetErrorString(cudaError_t error);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
 cudaError_t cudaFree(void* memory);
