@@ -142,8 +142,8 @@ def test_going_back_to_a_file_from_before_training_clears_the_momentum(tmp_path)
 def test_a_later_format_is_refused():
     head, stored = model("sgd").head, {}
     head.save_own_variables(stored)
-    with pytest.raises(ValueError, match="has format 2"):
-        head.load_own_variables(stored | {"version": 2})
+    with pytest.raises(ValueError, match="has format 3"):
+        head.load_own_variables(stored | {"version": 3})
 
 
 def test_new_processes_open_a_file_and_an_export(tmp_path):

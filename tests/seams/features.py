@@ -17,7 +17,7 @@ from tests.ops.jobs import job_of, normal
 from tests.support import assert_close, placeholder, plain_sgd, stored, variable
 from tf_flowext._src import tf_seams
 from tf_flowext._src.kernels import checks
-from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter
+from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter, training
 
 X, W = normal(4, 3), normal(3, 3)
 
@@ -57,6 +57,18 @@ def runs_deterministically(_):
 def trains_under_a_strategy(folder):
     with mirrored(2).scope():
         trains_a_job(folder)
+
+
+class Fitting(training.BuildsFromOneReplica, keras.Sequential):
+    pass
+
+
+def fits_under_a_strategy(_):
+    with mirrored(2).scope():
+        model = Fitting([keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+        model.compile(keras.optimizers.SGD(0.25), "mse")
+    model.fit(np.ones((2, 1)), np.ones((2, 1)), verbose=0)
+    assert_close(model.get_weights()[0], [[0.5]])
 
 
 def runs_a_kernel_wherever_its_graph_goes(folder):
@@ -173,7 +185,7 @@ def reads_a_job_s_checkpoint(folder):
 
 def checkpoints_own_tensors(folder):
     restored = {}
-    held = tf_seams.Checkpointed(lambda: {"w": tf.constant(W)}, restored.update)
+    held = tf_seams.Checkpointed(lambda: [("w", tf.constant(W))], restored.update)
     checkpoint = tf.train.Checkpoint(held=held)
     checkpoint.read(checkpoint.write(str(folder / "own")))
     assert_close(restored["w"], W)

@@ -29,6 +29,7 @@ SAME = {
         *("function_call_options", "FunctionCallOptions", "config_proto_serialized"),
     ],
     features.trains_under_a_strategy: ["_cross_device_ops", "_collective_ops"],
+    features.fits_under_a_strategy: ["_maybe_symbolic_build"],
     features.runs_a_kernel_wherever_its_graph_goes: [
         "GraphOrParentsInXlaContext",
         "in_save_context",
@@ -54,7 +55,7 @@ FAILS = {
     features.checkpoints_own_tensors: [
         "Trackable",
         "_serialize_to_tensors",
-        "_restore_from_tensors",
+        "register_checkpoint_saver",
     ],
     features.describes_a_checkpoint: ["TrackableObjectGraph"],
     features.picks_a_saved_model_s_children: ["_trackable_children"],
@@ -84,7 +85,7 @@ SAME[features.decays_once] += ON_KERAS_2 if IS_KERAS_3 else []
 
 # TensorFlow reads these from our objects, so hiding them from our own lookup would prove nothing.
 HOOKS = {
-    *("_serialize_to_tensors", "_restore_from_tensors", "_gather_saveables_for_checkpoint"),
+    *("_serialize_to_tensors", "_gather_saveables_for_checkpoint"),
     *("_trackable_children", "_should_act_as_resource_variable", "autograph_info__"),
 }
 

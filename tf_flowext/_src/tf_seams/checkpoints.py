@@ -2,15 +2,17 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import tensorflow as tf
 
+from tf_flowext._src.tf_seams import bundles
 from tf_flowext._src.tf_seams.private import MissingNameError, Name
 
 # Part of each key in a file, so TensorFlow cannot change it.
 _VALUE_KEY = "VARIABLE_VALUE"
+_ATTRIBUTES = "/.ATTRIBUTES/"
 
 _OF_HEADS = "A tf.train.Checkpoint of a head"
 _OF_JOBS = "A tf.train.Checkpoint of a job's variables"
@@ -19,7 +21,7 @@ _TRACKABLE = Name(
     "A tf.train.Checkpoint of a head or of a job's variables",
 )
 _SERIALIZE = Name("tensorflow:Module._serialize_to_tensors", _OF_HEADS)
-_RESTORE = Name("tensorflow:Module._restore_from_tensors", _OF_HEADS)
+_REGISTER = Name("tensorflow.python.saved_model.registration:register_checkpoint_saver", _OF_HEADS)
 _GATHER = Name("tensorflow:Module._gather_saveables_for_checkpoint", _OF_JOBS)
 _SAVEABLE = Name("tensorflow.python.training.saving.saveable_object:SaveableObject", _OF_JOBS)
 _SAVE_SPEC = Name("tensorflow.python.training.saving.saveable_object:SaveSpec", _OF_JOBS)
@@ -66,23 +68,47 @@ def _refusing(message: str) -> type:
 
 
 class Checkpointed(_Tracked):
-    """Gives a `tf.train.Checkpoint` tensors to write, and takes those that it reads.
+    """Gives a `tf.train.Checkpoint` named tensors to write, and takes a mapping of those that it holds.
 
-    The names must never vary. The shapes may.
+    They are written as they come and read when asked for, so all need never be in memory together.
     """
 
-    _needs = (_SERIALIZE, _RESTORE)
+    _needs = (_SERIALIZE, _REGISTER)
 
     def __init__(
-        self, save: Callable[[], dict[str, Any]], restore: Callable[[dict[str, Any]], None]
+        self,
+        save: Callable[[], Iterable[tuple[str, tf.Tensor]]],
+        restore: Callable[[Mapping[str, Any]], None],
     ) -> None:
         self._save, self._restore = save, restore
+        if register := _REGISTER.look_up():
+            _register_saver(register)
 
     def _serialize_to_tensors(self) -> dict[str, Any]:
-        return self._save()
+        # Without this hook, a restore's status would not report this object as unmatched.
+        # A save comes here only if the saver cannot serve, and must not go on without the tensors.
+        for name in (_TRACKABLE, _REGISTER):
+            name.require()
+        return {}
 
-    def _restore_from_tensors(self, restored_tensors: dict[str, Any]) -> None:
-        self._restore(restored_tensors)
+
+@functools.cache
+def _register_saver(register: Callable[..., None]) -> None:
+    def save(trackables: Mapping[str, Checkpointed], file_prefix: tf.Tensor) -> list[tf.Tensor]:
+        entries = (
+            (f"{path}{_ATTRIBUTES}{name}", tensor)
+            for path, held in trackables.items()
+            for name, tensor in held._save()
+        )
+        return bundles.write(file_prefix, entries)
+
+    def restore(trackables: Mapping[str, Checkpointed], merged_prefix: tf.Tensor) -> None:
+        for path, held in trackables.items():
+            # For a checkpoint that was written without this saver, `path` is one of its keys.
+            start = path.partition(_ATTRIBUTES)[0] + _ATTRIBUTES
+            held._restore(bundles.Entries(merged_prefix, start))
+
+    register("tf_flowext", "blocks", lambda x: isinstance(x, Checkpointed), save, restore)
 
 
 class SavedInSlices(_Tracked):

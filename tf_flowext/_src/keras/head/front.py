@@ -69,7 +69,7 @@ class Front(tf_seams.SavedModelChildren):
         self._state = state = State(config, dtype, path, name)
         # The attribute's name is part of each key in a checkpoint.
         self._stored = tf_seams.Checkpointed(
-            lambda: dict(stored.entries(state)), lambda entries: stored.restore(state, entries)
+            lambda: stored.items(state), lambda entries: stored.restore(state, entries)
         )
         # An enclosing `tf.Module` finds variables among the attributes. These must not be tracked.
         vars(self)["_shards"] = state.variables
@@ -196,7 +196,7 @@ class Front(tf_seams.SavedModelChildren):
         return children
 
     def _entries(self) -> dict[str, np.ndarray]:
-        return {name: value.numpy() for name, value in stored.entries(self._state)}
+        return {name: value.numpy() for name, value in stored.items(self._state)}
 
     def __setstate__(self, entries: dict[str, np.ndarray]) -> None:
         stored.restore(self._state, entries)

@@ -97,8 +97,7 @@ class PartialFC(Front, keras.layers.Layer):
         return {"input_shape": [None, self._state.features]} if self._state.shards else None
 
     def save_own_variables(self, store: Any) -> None:
-        for name, value in stored.entries(self._state):
-            store[name] = value.numpy()
+        stored.save(self._state, store)
 
     def load_own_variables(self, store: Any) -> None:
         # After a failure, Keras 3 tries the head's other, empty places, and reports only the last.
