@@ -56,6 +56,8 @@ class ForwardPass:
     @property
     def can_update(self) -> bool:
         """Whether `update` is available."""
+        if self.route is dispatch.Route.CUDA:
+            return True
         return self.route is dispatch.Route.NATIVE and library.require().updates_in_place
 
     def gradients(
@@ -100,7 +102,8 @@ class ForwardPass:
             rule: An update rule that has `native_constants`.
             step: The scalars of this update.
         """
-        d_embeddings = native.update(self.params, self.residuals, d_scores, variables, rule, step)
+        update = cuda.update if self.route is dispatch.Route.CUDA else native.update
+        d_embeddings = update(self.params, self.residuals, d_scores, variables, rule, step)
         d_embeddings.set_shape(self.params.embeddings.shape)
         return d_embeddings
 
@@ -131,7 +134,9 @@ def of_rows(
     """
     is_variant = ceiling is not None or centers.shape.rank == 3 or mining is not None
     is_variant = is_variant or nearest > 0 or with_total
-    route = dispatch.Route.COMPOSITE if is_variant else dispatch.choose(OP, centers)
+    route = dispatch.choose(OP, centers)
+    if is_variant and route is not dispatch.Route.CUDA:
+        route = dispatch.Route.COMPOSITE
     batch, dtype = embeddings.shape[:1], embeddings.dtype
     is_per_example = tf.is_tensor(ceiling) and ceiling.shape.rank
     params = Params(

@@ -17,7 +17,7 @@ from tf_flowext._src.head.scores.params import (
 from tf_flowext._src.kernels import philox
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.updates import storage
-from tf_flowext._src.updates.rules import Rule
+from tf_flowext._src.updates.rules import NativeConstants, Rule
 
 
 class Hyper(NamedTuple):
@@ -68,19 +68,23 @@ def update(
     constants, dtype = rule.native_constants, params.embeddings.dtype
     if constants is None:
         raise ValueError(f"{OP}: the native kernel cannot apply the update rule {rule}")
-    hyper = Hyper(*step[:5], constants.beta1, constants.beta2, constants.epsilon)
-    scalars = [tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), dtype) for x in hyper]
     d_embeddings = _call(
         "margin_softmax_update",
         params,
         variables=[variable.handle for variable in variables],
         rule=constants.rule,
-        hyper=tf.stack(scalars),
+        hyper=hyper_of(constants, step, dtype),
         **_backward_inputs(residuals, d_scores),
     )
     for variable in variables:
         storage.share_reads(variable)
     return d_embeddings
+
+
+def hyper_of(constants: NativeConstants, step: RowStep, dtype: tf.DType) -> tf.Tensor:
+    """An update's scalars as the raw ops take them."""
+    hyper = Hyper(*step[:5], constants.beta1, constants.beta2, constants.epsilon)
+    return tf.stack([tf.cast(tf.convert_to_tensor(x, dtype_hint=tf.float64), dtype) for x in hyper])
 
 
 def words_of(stream: philox.Stream) -> tf.Tensor:

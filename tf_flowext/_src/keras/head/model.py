@@ -259,5 +259,4 @@ class PartialFCModel(Saving):
 
 def _has_cuda_kernels(head: State) -> bool:
     """Whether a training step on this machine's GPUs would run the CUDA kernels, outside XLA."""
-    is_plain = head.config.interclass_threshold is None and head.config.sub_centers == 1
-    return is_plain and dispatch.has_cuda_kernel(class_scores.OP, head.dtype)
+    return dispatch.has_cuda_kernel(class_scores.OP, head.dtype)
