@@ -22,13 +22,17 @@ _MOST_TO_SUGGEST_FROM = 50_000
 class ClassNames(tuple[str, ...]):
     """Distinct, non-empty names, in the order of the classes."""
 
+    @property
+    def texts(self) -> tf.Tensor:
+        """The names as a tensor, after an empty one for the label -1."""
+        return tf.constant([b"", *(name.encode(errors="surrogateescape") for name in self)])
+
     @functools.cached_property
     def table(self) -> tf.lookup.StaticHashTable:
         """Each name's class."""
         with tf_seams.eagerly_on("CPU:0"):
-            keys = tf.constant([b"", *(name.encode(errors="surrogateescape") for name in self)])
             classes = tf.range(_IGNORED, len(self), dtype=tf.int64)
-            pairs = tf.lookup.KeyValueTensorInitializer(keys, classes)
+            pairs = tf.lookup.KeyValueTensorInitializer(self.texts, classes)
             return tf.lookup.StaticHashTable(pairs, _UNKNOWN, experimental_is_anonymous=True)
 
     def __reduce__(self) -> Any:

@@ -15,6 +15,7 @@ from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head import step
+from tf_flowext._src.keras.head.centers import Centers
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.native import dispatch
 
@@ -32,7 +33,7 @@ class _Option:
         head._state.configure(self._name, arguments.plain(value))
 
 
-class Front(tf_seams.SavedModelChildren):
+class Front(Centers, tf_seams.SavedModelChildren):
     """A mixin for a `tf.Module` or a Keras layer that is a head."""
 
     num_classes = _Option()
@@ -54,7 +55,6 @@ class Front(tf_seams.SavedModelChildren):
     seed = _Option()
     margin = _Option()
     label_smoothing = _Option()
-    class_names = _Option()
     precision = _Option()
     centers_dtype = _Option()
 
@@ -193,6 +193,8 @@ class Front(tf_seams.SavedModelChildren):
         for index, shard in self._state.shards.items():
             variables = {name: x for name, x in vars(shard).items() if isinstance(x, tf.Variable)}
             children |= {f"{name}_{index}": variable for name, variable in variables.items()}
+        if names := self._state.config.class_names:
+            children["class_names"] = names.table
         return children
 
     def _entries(self) -> dict[str, np.ndarray]:

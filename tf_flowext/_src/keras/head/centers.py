@@ -1,0 +1,194 @@
+"""What a head's centers are good for besides the loss: scoring, naming and editing the classes."""
+
+import contextlib
+import dataclasses
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tf_flowext._src.base import arguments
+from tf_flowext._src.head import editing, lookup, names
+from tf_flowext._src.head.replicas import OP
+from tf_flowext._src.head.state import State
+from tf_flowext._src.kernels import checks
+from tf_flowext._src.native import dispatch
+
+_Head = TypeVar("_Head", bound="Centers")
+
+
+class Centers:
+    """A mixin of both heads. With several workers, all must call each of its methods together."""
+
+    _state: State
+    name: str
+    trainable: bool
+    build: Any
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The name of each class, or None. A head that has no names can be given them."""
+        return self._state.config.class_names
+
+    @class_names.setter
+    def class_names(self, value: Any) -> None:
+        config = self._state.config
+        given = names.checked(OP, value, config.num_classes)
+        if config.class_names not in (None, given):
+            raise ValueError(
+                f"{OP}: class_names cannot change, since a traced step would keep the old ones. "
+                "Make a new head, and assign its centers"
+            )
+        self._state.config = dataclasses.replace(config, class_names=config.class_names or given)
+
+    @dispatch.without_autograph
+    def classes_of(self, labels: Any) -> tf.Tensor:
+        """The int64 class of each of these `class_names`, and -1 for `""`. It runs in `tf.data` too.
+
+        Example:
+            >>> head = flow.PartialFC(2, class_names=["ada", "bo"])
+            >>> head.classes_of(["bo", "", "ada"]).numpy().tolist()
+            [1, -1, 0]
+        """
+        return names.labels(OP, self._state.config.class_names, labels)
+
+    @dispatch.without_autograph
+    def cosines(self, embeddings: Any) -> tf.Tensor:
+        """The cosine of each embedding to each class, with no margin and no scale.
+
+        Example:
+            >>> head = flow.PartialFC(2)
+            >>> head.imprint([[3.0, 0], [0, 2]], [0, 1])
+            >>> head.cosines([[3.0, 4]]).numpy().astype(float).round(3).tolist()
+            [[0.6, 0.8]]
+
+        Args:
+            embeddings: Floats of shape `(batch, features)` or `(batch, ..., features)`.
+
+        Returns:
+            Shape `(batch, ..., classes)`, with a gradient. A class's nearest sub-center stands for it.
+        """
+        return lookup.cosines(self._state, embeddings, trainable=self.trainable)
+
+    @dispatch.without_autograph
+    def top_k(self, embeddings: Any, k: int = 1) -> tuple[tf.Tensor, tf.Tensor]:
+        """The `k` classes nearest to each embedding, found without holding all the cosines.
+
+        Example:
+            >>> head = flow.PartialFC(3)
+            >>> head.imprint([[1.0, 0], [0, 1], [-1, 0]], [0, 1, 2])
+            >>> cosines, classes = head.top_k([[3.0, 4]], 2)
+            >>> classes.numpy().tolist()
+            [[1, 0]]
+
+        Args:
+            embeddings: Floats of shape `(batch, features)` or `(batch, ..., features)`.
+            k: At most the number of classes.
+
+        Returns:
+            The cosines and the int64 classes, nearest first, each of shape `(batch, ..., k)`. They
+            have no gradient. An embedding that is not finite gets NaN and -1.
+        """
+        return lookup.top_k(self._state, embeddings, k)
+
+    def imprint(self, embeddings: Any, labels: Any) -> None:
+        """Turns the center of each class in `labels` to the mean direction of its embeddings.
+
+        The center keeps its length, and loses its momentum. All its sub-centers turn alike. This
+        builds the head if need be. See `top_k` for an example.
+
+        Args:
+            embeddings: Floats of shape `(examples, features)` or `(examples, ..., features)`.
+            labels: A class or a name for each, or -1 for one to ignore.
+
+        Reference:
+            Qi et al., "Low-Shot Learning with Imprinted Weights", CVPR 2018.
+        """
+        embeddings = checks.tensor(OP, "embeddings", embeddings, checks.FLOATS)
+        if not self._state.shards:
+            self.build(embeddings.shape)
+        editing.require_between_steps(self._state, "imprint")
+        editing.imprint(self._state, embeddings, labels)
+
+    def with_classes(self: _Head, keep: Any = None, add: Any = 0) -> _Head:
+        """A new head with some of this one's classes, and then some more.
+
+        The kept classes keep their centers, names and margins. They keep their optimizer state too,
+        for the same optimizer object. Added centers point in random directions: `imprint` them.
+
+        Example:
+            >>> head = flow.PartialFC(3, class_names=["ada", "bo", "cy"])
+            >>> head.build((None, 8))
+            >>> head.with_classes(keep=["cy", "ada"], add=["di"]).class_names
+            ('cy', 'ada', 'di')
+
+        Args:
+            keep: Classes or names, in their new order, or a boolean for each class. None keeps all.
+            add: How many classes to append, or if the head has names, a list of theirs.
+        """
+        state, config = self._state, self._state.config
+        editing.require_between_steps(state, "with_classes")
+        kept, add, every_name = editing.kept_classes(state, keep), arguments.plain(add), None
+        if config.class_names is None:
+            if names.are_text(add):
+                raise TypeError(f"{OP}: this head has no class_names, so add must be a count")
+            count = arguments.integer(OP, "add", add, 0)
+        elif arguments.is_sequence(add) or (arguments.is_number(add) and add == 0):
+            added = list(add) if arguments.is_sequence(add) else []
+            count, every_name = len(added), [config.class_names[i] for i in kept.tolist()] + added
+        else:
+            raise TypeError(
+                f"{OP}: this head has class_names, so add must list the new names, got {add!r:.80}"
+            )
+        changes = {"num_classes": len(kept) + count, "class_names": every_name}
+        if config.margin is not None:
+            changes["margin"] = config.margin.with_classes(kept, count)
+        new = self._like(changes)
+        editing.copy_classes(state, new._state, kept)
+        return new
+
+    def dominant_centers(self: _Head, embeddings: Any = None, labels: Any = None) -> _Head:
+        """A new head with one center for each class: its most used sub-center.
+
+        Training counts which sub-center is nearest to each example, with more weight on later
+        steps, and the counts are saved with the head. The optimizer state goes on as in
+        `with_classes`.
+
+        Example:
+            >>> head = flow.PartialFC(10, sub_centers=3)
+            >>> losses = head(tf.eye(4), [0, 1, 2, 3], training=True)
+            >>> tuple(head.centers.shape), tuple(head.dominant_centers().centers.shape)
+            ((10, 3, 4), (10, 4))
+
+        Args:
+            embeddings: Optionally, examples to count instead, of shape `(examples, features)`.
+            labels: A class or a name for each. The other classes go by the counts of training.
+
+        Reference:
+            Deng et al., "Sub-center ArcFace: Boosting Face Recognition by Large-Scale Noisy Web
+            Faces", ECCV 2020.
+        """
+        editing.require_between_steps(self._state, "dominant_centers")
+        if (embeddings is None) != (labels is None):
+            raise TypeError(f"{OP}: dominant_centers takes both embeddings and labels, or neither")
+        if self._state.config.sub_centers == 1:
+            return self.with_classes()
+        chosen = editing.most_used(self._state, embeddings, labels)
+        new = self._like({"sub_centers": 1})
+        editing.copy_sub_centers(self._state, new._state, chosen)
+        return new
+
+    def _like(self: _Head, changes: dict[str, Any]) -> _Head:
+        """A built head with these options changed: in the open scope, or else in this head's."""
+        state, kind = self._state, type(self)
+        # An initializer may fit only this head's shape, and the caller writes every center anyway.
+        changes = {"margin": state.config.margin, "initializer": None} | changes
+        is_outside = state.replicas.has_strategy and not tf.distribute.has_strategy()
+        with state.replicas.strategy.scope() if is_outside else contextlib.nullcontext():
+            if isinstance(self, keras.layers.Layer):
+                new = self.from_config(self.get_config() | changes)
+            else:
+                rest = {"trainable": self.trainable, "dtype": state.dtype, "name": self.name}
+                new = kind(**(vars(state.config) | changes | rest))
+            new.build((None, state.features))
+        return new
