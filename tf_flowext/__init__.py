@@ -178,12 +178,22 @@ from tf_flowext._src.storage.size import Size
 
 # These load on first use. `keras` is not in `__all__`, where it would let
 # `from tf_flowext import *` hide Keras itself.
-_LAZY = ("applications", "datasets", "evaluation", "keras", "onnx", "tensorrt", "testing")
+_LAZY = (
+    "applications",
+    "datasets",
+    "evaluation",
+    "keras",
+    "margins",
+    "onnx",
+    "tensorrt",
+    "testing",
+)
 if _TYPE_CHECKING:
     from tf_flowext import applications as applications
     from tf_flowext import datasets as datasets
     from tf_flowext import evaluation as evaluation
     from tf_flowext import keras as keras
+    from tf_flowext import margins as margins
     from tf_flowext import onnx, tensorrt
     from tf_flowext import testing as testing
     from tf_flowext._src.keras.head.module import PartialFC

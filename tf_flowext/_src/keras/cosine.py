@@ -9,8 +9,7 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments
-from tf_flowext._src.head import margins
-from tf_flowext._src.head.config import checked_beyond_pi
+from tf_flowext._src.head.margins.angles import checked_beyond_pi, penalized
 from tf_flowext._src.keras import base
 from tf_flowext._src.kernels import checks, normalize
 from tf_flowext._src.kernels.margins import Margins
@@ -151,7 +150,7 @@ class CombinedMarginLoss(keras.losses.Loss):
         labels = tf.where(is_bad | is_ignored, tf.zeros_like(labels), labels)
         cells = tf.stack([tf.range(tf.size(labels, tf.int64)), labels], 1)
         scale, *each = self._numbers(rows.dtype)
-        targets = margins.penalized(Margins(*each), tf.gather_nd(rows, cells), self.beyond_pi)
+        targets = penalized(Margins(*each), tf.gather_nd(rows, cells), self.beyond_pi)
         logits = scale * tf.tensor_scatter_nd_update(rows, cells, targets)
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)
         losses = tf.where(is_bad, zero + math.nan, tf.where(is_ignored, zero, losses))
