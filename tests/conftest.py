@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import tf_flowext as flow
+from tests import support
 from tf_flowext._src.base import notices
 from tf_flowext._src.native import library
 
@@ -28,7 +29,7 @@ tf.config.set_logical_device_configuration(
 )
 
 
-@pytest.fixture(params=[*library.require().instruction_sets, "tensorflow"])
+@pytest.fixture(params=[*support.BUILDS, "tensorflow"])
 def backend(request):
     """Runs a test on each instruction set that this machine has, and on the composites."""
     with contextlib.ExitStack() as stack:

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 import tf_flowext as flow
 from tests import reference
+from tf_flowext._src.native import library
 
+# The instruction sets, but for those that differ only in the fast head's products.
+BUILDS = [name for name in library.require().instruction_sets if not name.endswith("_dot")]
 FLOATS = [tf.float32, tf.float64, tf.float16, tf.bfloat16]
 # The error allowed, as a share of the largest expected value.
 TOLERANCE = {tf.float64: 1e-10, tf.float32: 1e-4, tf.float16: 2e-3, tf.bfloat16: 1.6e-2}

@@ -5,13 +5,9 @@
 #pragma once
 
 #include "cpu/dtype.h"
+#include "cpu/random_stream.h"
 
 namespace flowext {
-
-// A sequence of 32-bit words: word i is word i % 4 of Philox4x32-10 at the counter (i / 4, call).
-struct RandomStream {
-  uint64_t key, call;
-};
 
 struct CausalArgs {
   DType dtype;

@@ -4,6 +4,7 @@
 #include "cpu/batch_norm_part.h"
 #include "cpu/causal_softmax.h"
 #include "cpu/combined_margin_loss.h"
+#include "cpu/fast_head_part.h"
 #include "cpu/fused_scale_tril.h"
 #include "cpu/margin_softmax_part.h"
 
@@ -25,6 +26,7 @@ struct SimdKernels {
                            int64_t count);
   HeadKernels<float> head_float;
   HeadKernels<double> head_double;
+  FastKernels fast;
   NormKernels norm;
 };
 

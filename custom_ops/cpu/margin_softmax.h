@@ -1,12 +1,13 @@
 // The class-tiled part of the margin-softmax head.
 //
 // With logits z[i][j] = embeddings[i] . normalise(centers[rows[j]]), the forward pass reduces each
-// example to two numbers: its target's logit, and the log-sum-exp of all its other logits. The
-// margin and the loss are functions of those two alone, so one kernel serves every margin, and
-// shards of the classes combine by exchanging them.
+// example to a few numbers, above all its target's logit and the log-sum-exp of its other logits.
+// The margin and the loss are functions of those alone, so one kernel serves every margin, and
+// shards of the classes combine by exchanging them. `head/scores/params.py` defines each number.
 #pragma once
 
 #include "cpu/dtype.h"
+#include "cpu/random_stream.h"
 
 namespace flowext {
 
@@ -14,15 +15,26 @@ namespace flowext {
 // it is. The twin of `EPSILON` in `kernels/normalize.py`.
 constexpr double kZeroSquare = 1e-12;
 
+// A class's sub-centers must fit in one tile. The twin of that in `head/scores/native.py`.
+constexpr int64_t kMostSubCenters = 96;
+
+// The rows of `HeadInputs::changes`. Another class's logit z becomes 0 above the ceiling, or else
+// z (linear + quadratic z) above the mining threshold.
+enum Change : int { kCeiling, kMiningThreshold, kLinear, kQuadratic, kChangeCount };
+
 // Arrays typed `void` hold the compute type of `storage`, unless they are said to hold `storage`.
 struct HeadInputs {
   DType storage;
   int64_t batch, features, classes;
   const void* embeddings;  // (batch, features), already normalised and scaled.
-  const void* centers;     // (any, features) of `storage`.
+  const void* centers;     // (any, sub_centers, features) of `storage`.
   const int64_t* rows;     // (classes): the rows of `centers` in use. Null for 0, 1, 2, ...
   const int64_t* targets;  // (batch): an index into `rows`, or -1 for none.
   float epsilon;           // Unless it is 0, a center is divided by sqrt(max(its square, epsilon)).
+  int64_t sub_centers = 1;              // The nearest of them stands for its class.
+  const void* changes = nullptr;        // (kChangeCount, batch), or null for none.
+  int64_t nearest = 0;                  // The width of `HeadOutputs::nearest`.
+  const RandomStream* noise = nullptr;  // Asks for the fast kernel: see `fast_head.h`.
 };
 
 struct HeadOutputs {
@@ -33,6 +45,10 @@ struct HeadOutputs {
   // threshold, so a NaN on either side counts.
   const void* thresholds = nullptr;
   int64_t* ranks = nullptr;
+  void* total = nullptr;  // (batch): the sum of the other logits. Null for none.
+  // Both (batch, inputs.nearest): the largest other logits, and their indices into `rows` or -1.
+  void* nearest = nullptr;
+  int64_t* nearest_index = nullptr;
 };
 
 // What the backward pass does with each center's gradient.
@@ -42,19 +58,25 @@ enum class CenterAction : int { kNothing, kReturn, kSgd, kMomentum, kNesterov, k
 enum Hyper : int { kGradientScale, kL1, kL2, kRate, kDecay, kBeta1, kBeta2, kEpsilon, kHyperCount };
 
 struct HeadBackwardArgs {
-  const void* others;  // From the forward pass, like `logits`.
-  const void* logits;  // Null to compute them again.
+  const void* others;  // From the forward pass, like `logits` and `nearest_index`.
+  const void* logits;  // Null to compute them again, exactly.
   const void* d_others;
   const void* d_target;
   void* d_embeddings;  // (batch, features).
   CenterAction action;
-  void* destination;  // `storage`. kReturn: (classes, features). An update: `centers` itself.
-  void* slots[2];     // An update's state, shaped like `centers`.
+  // `storage`. kReturn: (classes, sub_centers, features). An update: `centers` itself.
+  void* destination;
+  void* slots[2];  // An update's state, shaped like `centers`.
   const void* hyper;
+  const void* d_total = nullptr;
+  const int64_t* nearest_index = nullptr;
+  const void* d_nearest = nullptr;
+  // If set, the centers and the slots are bfloat16, and this rounds their update stochastically.
+  const RandomStream* rounding = nullptr;
 };
 
-// The number of logits that the forward pass should keep: all of them, padded, or none where that
-// would take too much memory and a fourth matrix product is the better price.
+// The size of the logits that the forward pass should keep, in elements of the compute type. It is
+// 0 where they would take too much memory, and a fourth matrix product is the better price.
 int64_t LogitsToKeep(const HeadInputs& inputs);
 
 // Both give the same bits on every run with the same inputs, threads and instruction set.

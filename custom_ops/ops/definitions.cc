@@ -59,22 +59,28 @@ const bool defined = [] {
   Define("FlowextPartialFcSample", {"labels: int64", "num_classes: int64", "random_bits: int64"},
          {"mapped: int64", "sampled: int64"}, {}, FirstLikeFirst);
 
-  // In the head's ops, `rows` is ignored unless `sampled` is 1, and an `epsilon` of 0 is none.
-  // Empty `thresholds` give empty `ranks`.
+  // In the head's ops, `rows` is ignored unless `sampled` is 1, and an `epsilon` of 0 is none. So is
+  // an empty `changes`, `noise`, `thresholds`, `d_total` or `rounding`. A result that was not asked
+  // for is empty.
   constexpr const char* kEpsilon = "epsilon: float = 0";
   Define("FlowextMarginSoftmax",
-         {"embeddings: T", "centers: S", "rows: int64", "labels: int64", "thresholds: T"},
-         {"others: T", "target: T", "ranks: int64", "logits: T"},
-         {kS, kT, "sampled: int", kEpsilon}, UnknownShapes);
+         {"centers: S", "embeddings: T", "rows: int64", "labels: int64", "changes: T", "noise: int64",
+          "thresholds: T"},
+         {"others: T", "target: T", "ranks: int64", "total: T", "nearest: T", "nearest_index: int64",
+          "logits: T"},
+         {kS, kT, "sampled: int", "k: int >= 0", "with_total: int", "with_logits: int", kEpsilon},
+         UnknownShapes);
   Define("FlowextMarginSoftmaxGrad",
-         {"embeddings: T", "centers: S", "rows: int64", "labels: int64", "others: T", "logits: T",
-          "d_others: T", "d_target: T"},
+         {"centers: S", "embeddings: T", "rows: int64", "labels: int64", "changes: T", "noise: int64",
+          "others: T", "logits: T", "nearest_index: int64", "d_others: T", "d_target: T", "d_total: T",
+          "d_nearest: T"},
          {"d_embeddings: T", "d_centers: S"},
-         {kS, kT, "sampled: int", "for_centers: int", kEpsilon}, FirstLikeFirst);
+         {kS, kT, "sampled: int", "for_centers: int", kEpsilon}, UnknownShapes);
   // `variables` holds the centers, then the slots of `rule`.
   Define("FlowextMarginSoftmaxUpdate",
-         {"variables: N * resource", "embeddings: T", "rows: int64", "labels: int64", "others: T",
-          "logits: T", "d_others: T", "d_target: T", "hyper: T"},
+         {"variables: N * resource", "embeddings: T", "rows: int64", "labels: int64", "changes: T",
+          "noise: int64", "others: T", "logits: T", "nearest_index: int64", "d_others: T",
+          "d_target: T", "d_total: T", "d_nearest: T", "hyper: T", "rounding: int64"},
          {"d_embeddings: T"}, {"N: int >= 1", kT, "sampled: int", "rule: string", kEpsilon},
          UnknownShapes);
 

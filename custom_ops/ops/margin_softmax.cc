@@ -8,6 +8,23 @@
 namespace flowext {
 namespace {
 
+// The inputs that all three ops have, counted from the one after the centers or the variables.
+enum SharedInput : int { kEmbeddings, kRows, kLabels, kChanges, kNoise, kSharedInputs };
+// Those that follow them in the backward ops.
+enum BackwardInput : int {
+  kOthers = kSharedInputs, kLogits, kNearestIndex, kDOthers, kDTarget, kDTotal, kDNearest,
+  kBackwardInputs
+};
+
+// The data of an input that has `shape`, or null for an empty vector.
+const void* Optional(const Tensor& tensor, const Shape& shape) {
+  return tensor.shape() == Shape{0} ? nullptr : tensor.RequireShape(shape).data();
+}
+
+const RandomStream* OptionalStream(const Tensor& words) {
+  return static_cast<const RandomStream*>(Optional(words, {2}));
+}
+
 struct HeadKernel {
   static constexpr const char* kName = "margin_softmax_loss";
   const bool sampled;
@@ -23,15 +40,22 @@ struct HeadKernel {
     }
   }
 
-  // `rows` is input `first` and `labels` the next. TensorFlow keeps inputs alive while the op
-  // runs, so the pointers outlive the Tensors made here.
-  HeadInputs CheckedInputs(const Context& context, const Tensor& embeddings, const Tensor& centers,
-                           int first) const {
-    const Tensor rows = context.Input(first, "rows"), labels = context.Input(first + 1, "labels");
+  // The shared inputs start at `first`. TensorFlow keeps inputs alive while the op runs, so the
+  // pointers outlive the Tensors made here.
+  HeadInputs CheckedInputs(const Context& context, const Tensor& centers, int first) const {
+    const Tensor embeddings = context.Input(first + kEmbeddings, "embeddings");
+    const Tensor rows = context.Input(first + kRows, "rows");
+    const Tensor labels = context.Input(first + kLabels, "labels");
     const int64_t batch = embeddings.RequireRank(2).shape()[0], features = embeddings.shape()[1];
-    const int64_t stored = centers.RequireRank(2).shape()[0];
     if (features == 0) Reject("embeddings need features, got shape ", ToString(embeddings.shape()));
-    centers.RequireShape({stored, features});
+    Shape shape = centers.shape();
+    if (shape.size() != 3) centers.RequireRank(2);
+    shape.back() = features;
+    centers.RequireShape(shape);
+    const int64_t stored = shape[0], sub_centers = shape.size() == 3 ? shape[1] : 1;
+    if (sub_centers < 1 || sub_centers > kMostSubCenters) {
+      Reject("a class must have 1 to ", kMostSubCenters, " sub-centers, got ", sub_centers);
+    }
     if (centers.dtype() != DType::kFloat16 && centers.dtype() != DType::kBFloat16) {
       centers.RequireType(embeddings.dtype());
     }
@@ -39,42 +63,65 @@ struct HeadKernel {
     if (sampled) rows.RequireRank(1).RequireIndices(0, stored);
     const int64_t classes = sampled ? rows.size() : stored;
     labels.RequireShape({batch}).RequireIndices(-1, classes);
-    return {centers.dtype(), batch, features, classes, embeddings.data(), centers.data(),
-            sampled ? rows.data<int64_t>() : nullptr, labels.data<int64_t>(), epsilon};
+    HeadInputs inputs{centers.dtype(), batch, features, classes, embeddings.data(), centers.data(),
+                      sampled ? rows.data<int64_t>() : nullptr, labels.data<int64_t>(), epsilon,
+                      sub_centers};
+    inputs.changes = Optional(context.Input(first + kChanges, "changes"), {kChangeCount, batch});
+    inputs.noise = OptionalStream(context.Input(first + kNoise, "noise"));
+    return inputs;
   }
 
-  // Reads `others`, `logits`, `d_others` and `d_target`, from input `first` on.
-  static HeadBackwardArgs CheckedBackwardArgs(const Context& context, const HeadInputs& inputs,
-                                              int first) {
+  // It also sets `inputs.nearest`, and makes the first result.
+  static HeadBackwardArgs CheckedBackwardArgs(const Context& context, HeadInputs& inputs, int first) {
     const auto per_example = [&](int offset, const char* name) {
       return context.Input(first + offset, name).RequireShape({inputs.batch}).data();
     };
     HeadBackwardArgs args{};
-    args.others = per_example(0, "others");
-    args.d_others = per_example(2, "d_others");
-    args.d_target = per_example(3, "d_target");
+    args.others = per_example(kOthers, "others");
+    args.d_others = per_example(kDOthers, "d_others");
+    args.d_target = per_example(kDTarget, "d_target");
+    args.d_total = Optional(context.Input(first + kDTotal, "d_total"), {inputs.batch});
     // The composite's forward pass keeps none.
-    const Tensor logits = context.Input(first + 1, "logits");
+    const Tensor logits = context.Input(first + kLogits, "logits");
     if (logits.size() > 0) args.logits = logits.RequireShape({LogitsToKeep(inputs)}).data();
+    const Tensor index = context.Input(first + kNearestIndex, "nearest_index");
+    args.d_nearest = context.Input(first + kDNearest, "d_nearest").RequireShape(index.shape()).data();
+    if (index.size() > 0) {
+      inputs.nearest = index.RequireRank(2).shape()[1];
+      index.RequireShape({inputs.batch, inputs.nearest}).RequireIndices(-1, inputs.classes);
+      args.nearest_index = index.data<int64_t>();
+    }
+    args.d_embeddings = context.Output(0, {inputs.batch, inputs.features}).data();
     return args;
   }
 };
 
 struct ForwardKernel : HeadKernel {
-  using HeadKernel::HeadKernel;
+  const int64_t k;
+  const bool with_total, with_logits;
+
+  explicit ForwardKernel(const Attributes& attributes)
+      : HeadKernel(attributes),
+        k(attributes.Int("k")),
+        with_total(attributes.Int("with_total") != 0),
+        with_logits(attributes.Int("with_logits") != 0) {}
 
   void Compute(const Context& context) const {
-    const Tensor embeddings = context.Input(0, "embeddings"), centers = context.Input(1, "centers");
-    const HeadInputs inputs = CheckedInputs(context, embeddings, centers, 2);
-    const Tensor thresholds = context.Input(4, "thresholds");
-    const int64_t ranked = thresholds.size() ? inputs.batch : 0;
-    thresholds.RequireShape({ranked});
-    const Tensor others = context.Output(0, {inputs.batch});
-    const Tensor target = context.Output(1, {inputs.batch});
-    const Tensor ranks = context.Output(2, {ranked});
-    const Tensor logits = context.Output(3, {LogitsToKeep(inputs)});
-    HeadOutputs outputs{others.data(), target.data(), logits.size() ? logits.data() : nullptr};
-    if (ranked) outputs.thresholds = thresholds.data(), outputs.ranks = ranks.data<int64_t>();
+    HeadInputs inputs = CheckedInputs(context, context.Input(0, "centers"), 1);
+    inputs.nearest = inputs.batch ? k : 0;
+    const auto output = [&](int index, const Shape& shape) {
+      const Tensor tensor = context.Output(index, shape);
+      return tensor.size() ? tensor.data() : nullptr;
+    };
+    HeadOutputs outputs{};
+    outputs.thresholds = Optional(context.Input(1 + kSharedInputs, "thresholds"), {inputs.batch});
+    outputs.others = output(0, {inputs.batch});
+    outputs.target = output(1, {inputs.batch});
+    outputs.ranks = static_cast<int64_t*>(output(2, {outputs.thresholds ? inputs.batch : 0}));
+    outputs.total = output(3, {with_total ? inputs.batch : 0});
+    outputs.nearest = output(4, {inputs.batch, k});
+    outputs.nearest_index = static_cast<int64_t*>(output(5, {inputs.batch, k}));
+    outputs.logits = output(6, {with_logits ? LogitsToKeep(inputs) : 0});
     HeadForward(inputs, outputs, threads);
   }
 };
@@ -86,14 +133,13 @@ struct GradientKernel : HeadKernel {
       : HeadKernel(attributes), for_centers(attributes.Int("for_centers") != 0) {}
 
   void Compute(const Context& context) const {
-    const Tensor embeddings = context.Input(0, "embeddings"), centers = context.Input(1, "centers");
-    const HeadInputs inputs = CheckedInputs(context, embeddings, centers, 2);
-    HeadBackwardArgs args = CheckedBackwardArgs(context, inputs, 4);
-    const Tensor d_embeddings = context.Output(0, embeddings.shape());
-    const Tensor d_centers = context.Output(1, {for_centers ? inputs.classes : 0, inputs.features});
-    args.d_embeddings = d_embeddings.data();
+    const Tensor centers = context.Input(0, "centers");
+    HeadInputs inputs = CheckedInputs(context, centers, 1);
+    HeadBackwardArgs args = CheckedBackwardArgs(context, inputs, 1);
+    Shape shape = centers.shape();
+    shape[0] = for_centers ? inputs.classes : 0;
     args.action = for_centers ? CenterAction::kReturn : CenterAction::kNothing;
-    args.destination = d_centers.data();
+    args.destination = context.Output(1, shape).data();
     HeadBackward(inputs, args, threads);
   }
 };
@@ -143,22 +189,21 @@ struct UpdateKernel : HeadKernel {
   }
 
   void Compute(const Context& context) const {
-    const Tensor embeddings = context.Input(count, "embeddings");
-    const Tensor hyper = context.Input(count + 7, "hyper");
     const LockedVariables variables(context, count);
     const Tensor centers = variables.Get(0, "centers");
-    const HeadInputs inputs = CheckedInputs(context, embeddings, centers, count + 1);
+    HeadInputs inputs = CheckedInputs(context, centers, count);
     if (sampled) RequireDistinctRows(inputs, centers.shape()[0]);
-    HeadBackwardArgs args = CheckedBackwardArgs(context, inputs, count + 3);
+    HeadBackwardArgs args = CheckedBackwardArgs(context, inputs, count);
+    args.hyper = context.Input(count + kBackwardInputs, "hyper").RequireShape({kHyperCount}).data();
+    args.rounding = OptionalStream(context.Input(count + kBackwardInputs + 1, "rounding"));
+    if (args.rounding) centers.RequireType(DType::kBFloat16);
+    const DType slot_type = args.rounding ? DType::kBFloat16 : ComputeType(centers.dtype());
     for (int i = 1; i < count; ++i) {
       const Tensor slot = variables.Get(i, "the optimizer's state");
-      args.slots[i - 1] = slot.RequireShape(centers.shape()).RequireType(embeddings.dtype()).data();
+      args.slots[i - 1] = slot.RequireShape(centers.shape()).RequireType(slot_type).data();
       const bool repeated = slot.data() == centers.data() || args.slots[0] == args.slots[1];
       if (repeated && slot.size() > 0) Reject("variable ", i, " repeats an earlier one");
     }
-    args.hyper = hyper.RequireShape({kHyperCount}).data();
-    const Tensor d_embeddings = context.Output(0, embeddings.shape());
-    args.d_embeddings = d_embeddings.data();
     args.action = rule.action;
     args.destination = centers.data();
     HeadBackward(inputs, args, threads);

@@ -49,7 +49,11 @@ def head(a):
     x, centers = a.embeddings, a.centers
     if not 0 <= a.epsilon < np.inf:
         return False
-    if not (x.ndim == centers.ndim == 2 and x.shape[1] == centers.shape[1] > 0):
+    if not (x.ndim == 2 and centers.ndim in (2, 3) and x.shape[1] == centers.shape[-1] > 0):
+        return False
+    if centers.ndim == 3 and not 1 <= centers.shape[1] <= 96:
+        return False
+    if a.changes.shape not in ((0,), (4, len(x))) or a.noise.shape not in ((0,), (2,)):
         return False
     if a.sampled and not (a.rows.ndim == 1 and within(a.rows, 0, len(centers))):
         return False
@@ -58,14 +62,20 @@ def head(a):
 
 
 def head_forward(a):
-    return head(a) and a.thresholds.shape in ((0,), a.labels.shape)
+    if not (head(a) and a.thresholds.shape in ((0,), a.labels.shape)):
+        return False
+    return a.k < 2**20 or (TOO_LARGE if a.k < 2**60 else not a.labels.size and EITHER)
 
 
 def head_backward(a):
     if not (head(a) and a.others.shape == a.d_others.shape == a.d_target.shape == a.labels.shape):
         return False
+    classes, index = len(a.rows if a.sampled else a.centers), a.nearest_index
+    if a.d_total.shape not in ((0,), a.labels.shape) or a.d_nearest.shape != index.shape:
+        return False
+    if index.size and not (index.shape[:-1] == a.labels.shape and within(index, -1, classes)):
+        return False
     # The forward pass pads the batch by an amount that is its own business.
-    classes = len(a.rows if a.sampled else a.centers)
     could_be_kept = a.logits.ndim == 1 and classes and a.logits.size % (4 * classes) == 0
     return a.logits.size == 0 or (bool(could_be_kept) and EITHER)
 
@@ -76,7 +86,10 @@ def head_update(a):
         a.rule
     ):
         return False
-    if any((slot.shape, slot.dtype) != (a.centers.shape, a.embeddings.dtype) for slot in state):
+    if a.rounding.shape != (0,) and (a.rounding.shape, a.centers.dtype.name) != ((2,), "bfloat16"):
+        return False
+    slot_type = a.centers.dtype if a.rounding.size else a.embeddings.dtype
+    if any((slot.shape, slot.dtype) != (a.centers.shape, slot_type) for slot in state):
         return False
     distinct = not a.sampled or len(np.unique(a.rows)) == a.rows.size
     return distinct and a.hyper.shape == (8,) and head_backward(a)

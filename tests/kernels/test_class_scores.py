@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests import reference, support
 from tests.kernels import class_scores_reference as expected
-from tests.kernels.test_raw_ops import LIBRARY, in_place
+from tests.kernels.test_raw_ops import in_place
 from tf_flowext import ops
 from tf_flowext._src.head.scores import class_scores, composite
 from tf_flowext._src.updates import rules, variants
@@ -292,7 +292,7 @@ def update(variables, x, rows, labels, rule, epsilon=None):
 
 
 @in_place
-@pytest.mark.parametrize("backend", LIBRARY.instruction_sets, indirect=True)
+@pytest.mark.parametrize("backend", support.BUILDS, indirect=True)
 @pytest.mark.parametrize("name", RULES)
 @pytest.mark.parametrize("epsilon", [None, 4.0])
 def test_updates_in_the_kernel(backend, name, epsilon):

@@ -21,6 +21,9 @@ BLOCKS = LIMIT // (ROWS * COLUMNS) + 2
 # The first block, the one that holds element 2**31, and the last.
 CHECKED = [0, BLOCKS - 2, BLOCKS - 1]
 CASES = {}
+# The exact head, with no variant of the scores.
+PLAIN = {"changes": ones(0), "noise": ones(0, dtype=np.int64)}
+PLAIN_BACKWARD = PLAIN | {"d_total": ones(0), "d_nearest": 0 * ones(3, 2)}
 
 
 def case(*ops):
@@ -116,13 +119,13 @@ def head(op):
     given = {"embeddings": x, "centers": rows_of(block), "labels": labels, "sampled": 0}
     others = np.log(BLOCKS * np.exp(logits).sum(1) - np.exp(logits[:, -1]))
     if op == "margin_softmax":
-        results = call(op, **given, thresholds=-np.inf * ones(3), threads=2)
+        results = call(op, **given, **PLAIN, thresholds=-np.inf * ones(3), threads=2)
         np.testing.assert_array_equal(results.ranks, [BLOCKS * ROWS - 1] * 3)
         support.assert_close(results[0], others)
         return support.assert_close(results[1], logits[:, -1])
     # This upstream gradient makes each block's share of the softmax count as a whole one.
     upstream = {"others": np.float32(others), "d_others": ones(3) * BLOCKS}
-    _, d_centers = call(op, **given, **upstream, threads=2)
+    _, d_centers = call(op, **given, **upstream, **PLAIN_BACKWARD, threads=2)
     for example, index in enumerate(CHECKED):
         d_logits = BLOCKS * np.exp(logits - others[:, None])
         d_logits[example, -1] = -1
@@ -136,7 +139,14 @@ def update(op):
     centers = tf.Variable(rows_of(block))
     rows, others = np.arange(BLOCKS * ROWS)[span(BLOCKS - 1)], np.log(np.exp(logits).sum(1))
     given = {"embeddings": x, "rows": rows, "labels": [-1] * 3, "others": np.float32(others)}
-    call(op, [centers], **given, rule="sgd", hyper=np.float32([1, 0, 0, 50, 0, 0, 0, 0]))
+    call(
+        op,
+        [centers],
+        **given,
+        **PLAIN_BACKWARD,
+        rule="sgd",
+        hyper=np.float32([1, 0, 0, 50, 0, 0, 0, 0]),
+    )
     gradient = center_gradients(np.exp(logits - others[:, None]), x, units, norms)
     after = centers.sparse_read([*range(ROWS), *(rows - ROWS), *rows])
     support.assert_close(after, np.vstack([block, block, block - 50 * gradient]), tf.float16)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from tests import reference, support
 from tf_flowext import ops
-from tf_flowext._src.head.scores import composite
-from tf_flowext._src.native import dispatch
+from tf_flowext._src.head.scores import composite, native
+from tf_flowext._src.head.scores.params import Params, Residuals, ScoreGradients
 
 
 @pytest.fixture(autouse=True)
@@ -124,21 +124,13 @@ def test_nan_and_inf_reach_the_loss(backend, where, value):
 def test_backward_without_kept_logits(backend):
     """The path of a head too large to keep them, or whose forward pass was the composite."""
     x, w, labels, weights = problem(0, 19, 21, 300)
-    inputs = (x, w, np.zeros(0, np.int64), labels)
-    others, _, _, logits = dispatch.native_op(
-        "margin_softmax", *inputs, np.zeros(0, "f"), sampled=0
+    params = Params(
+        tf.constant(x), tf.constant(w), None, tf.constant(labels, tf.int64), None, None, None
     )
+    scores, logits = native.forward(params)
+    d = ScoreGradients(*[weights.astype("f")] * 2)
     kept, again = (
-        dispatch.native_op(
-            "margin_softmax_grad",
-            *inputs,
-            others,
-            z,
-            *[weights.astype("f")] * 2,
-            sampled=0,
-            for_centers=1,
-        )
-        for z in (logits, logits[:0])
+        native.backward(params, Residuals(scores.others, z), d, True) for z in (logits, logits[:0])
     )
     assert np.any(kept[0]) and np.any(kept[1])
     np.testing.assert_array_equal(kept[0], again[0])

@@ -33,8 +33,17 @@ BATCH = {
     "labels": [0, -1, 4],
     "sampled": 1,
     "epsilon": 0.0,
+    "changes": ones(4, 3),
+    "noise": [1, 2],
 }
 BACKWARD = {"others": ones(3), "logits": ones(0), "d_others": ones(3), "d_target": -ones(3)}
+BACKWARD |= {
+    "d_total": ones(3),
+    "nearest_index": [[1, 2], [0, -1], [3, 2]],
+    "d_nearest": ones(3, 2),
+}
+FORWARD = {"thresholds": ones(3), "k": 2, "with_total": 1, "with_logits": 1}
+STEP = {"hyper": ones(8) / 2, "rule": "adam", "rounding": ones(0, dtype=np.int64)}
 HEAD = BATCH | {"centers": CENTERS}
 NORM = {"x": ones(3, 4), "mean": ones(4), "variance": ones(4), "gamma": ones(4), "epsilon": 0.5}
 
@@ -49,9 +58,9 @@ OPS = {
         "partial_fc_sample",
         {"labels": [0, -1, 3], "num_classes": 4, "random_bits": [5, 6, 7]},
     ),
-    "margin_softmax": ("margin_softmax_loss", HEAD | {"thresholds": ones(3)}),
+    "margin_softmax": ("margin_softmax_loss", HEAD | FORWARD),
     "margin_softmax_grad": ("margin_softmax_loss", HEAD | BACKWARD | {"for_centers": 1}),
-    UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | {"hyper": ones(8) / 2, "rule": "adam"}),
+    UPDATE: ("margin_softmax_loss", BATCH | BACKWARD | STEP),
     "zeros": ("zeros", {"sizes": [2, 3], "S": tf.float32}),
     "batch_moments": ("batch_norm", {"x": ones(3, 4), "T": tf.float32}),
     "batch_norm": ("batch_norm", NORM | {"beta": ones(4), "addends": [ones(3, 4)], "relu": 1}),
@@ -113,6 +122,15 @@ MISTAKES = [
     ({"sampled": 0, "labels": [9, 0, 0]}, "labels must be in [0, 9) or -1, got 9 at index 0"),
     ({"thresholds": ones(2)}, "thresholds must have shape (3,), got (2,)"),
     ({"thresholds": ones(3, 1)}, "thresholds must have shape (3,), got (3, 1)"),
+    ({"centers": ones(9, 97, 4)}, "a class must have 1 to 96 sub-centers, got 97"),
+    ({"centers": ones(9, 0, 4)}, "a class must have 1 to 96 sub-centers, got 0"),
+    ({"changes": ones(3, 4)}, "changes must have shape (4, 3), got (3, 4)"),
+    ({"noise": [1]}, "noise must have shape (2,), got (1,)"),
+    ({"k": 2**62}, "cannot allocate a result of shape (3, "),
+    ({"d_total": ones(2)}, "d_total must have shape (3,), got (2,)"),
+    ({"d_nearest": ones(3)}, "d_nearest must have shape (3, 2), got (3,)"),
+    ({"nearest_index": [[1, 5]] * 3}, "nearest_index must be in [0, 5) or -1, got 5 at index 1"),
+    ({"rounding": [1, 2]}, "centers must have DataType 14, got 1"),
     ({"others": ones(2)}, "others must have shape (3,), got (2,)"),
     ({"d_others": ones(3, 1)}, "d_others must have shape (3,), got (3, 1)"),
     ({"d_target": ones()}, "d_target must have shape (3,), got ()"),
@@ -222,7 +240,7 @@ def test_a_wrong_variable_is_named(values, text):
 @pytest.mark.parametrize("sampled", [0, 1])
 @pytest.mark.parametrize("wrap", [lambda f: f, tf.function], ids=["eager", "function"])
 def test_the_update_changes_its_rows_and_no_earlier_read(rule, sampled, wrap):
-    others, _, _, logits = call("margin_softmax", sampled=sampled)
+    others, *_, logits = call("margin_softmax", sampled=sampled)
     saved = {"others": others, "logits": logits, "sampled": sampled}
     d_embeddings, d_centers = call("margin_softmax_grad", **saved)
     values = [CENTERS, ones(9, 4) / 4, ones(9, 4) / 2][: 1 + SLOTS[rule]]

@@ -2,11 +2,7 @@
 // at once. It gives the words of TensorFlow's stateless random ops.
 #pragma once
 
-#if defined(__x86_64__)
-#include <immintrin.h>  // Its functions are always inlined, so the linker never sees one.
-#endif
-
-#include "cpu/causal_softmax.h"
+#include "cpu/random_stream.h"
 #include "cpu/simd/vector.h"
 
 namespace flowext::FLOWEXT_ISA {

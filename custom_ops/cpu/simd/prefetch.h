@@ -58,7 +58,7 @@ class PrefetchList {
  private:
   static constexpr uintptr_t kLine = 64;
 
-  Span spans_[2 * kTileClasses + 1];
+  Span spans_[2 * kTileRows + 1];
   int64_t size_ = 0, bytes_ = 0;
 };
 

@@ -1,6 +1,10 @@
 // Vectors of the width that this build's instruction set has, on GCC's vector extensions.
 #pragma once
 
+#if defined(__x86_64__)
+#include <immintrin.h>  // Its functions are always inlined, so the linker never sees one.
+#endif
+
 #include "cpu/simd/storage.h"
 
 namespace flowext::FLOWEXT_ISA {
@@ -31,6 +35,29 @@ inline void Store(T* destination, Vector<T> vector) {
 
 template <typename T>
 inline Vector<T> Splat(T value) { return value - Vector<T>{}; }
+
+template <typename T>
+inline Vector<T> Abs(Vector<T> x) { return Max(x, -x); }
+
+// A bit for each lane in which a comparison holds.
+template <typename Mask>
+inline uint32_t BitsOf(Mask mask) {
+  if constexpr (sizeof(mask[0]) == 4) {
+#if defined(__AVX512DQ__) && FLOWEXT_VECTOR_BYTES == 64
+    return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__) && FLOWEXT_VECTOR_BYTES == 32
+    return _mm256_movemask_ps(__m256(mask));
+#endif
+  }
+  uint32_t bits = 0;
+  for (unsigned lane = 0; lane < sizeof(mask) / sizeof(mask[0]); ++lane) bits |= mask[lane] & 1 << lane;
+  return bits;
+}
+
+template <typename Visit>
+inline void ForEachBit(uint64_t bits, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(__builtin_ctzll(bits));
+}
 
 inline float Sqrt(float value) { return __builtin_sqrtf(value); }
 inline double Sqrt(double value) { return __builtin_sqrt(value); }

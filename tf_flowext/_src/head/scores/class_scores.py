@@ -132,11 +132,8 @@ def of_rows(
     `Params` describes the arguments. `backward` is called for the gradient of the scores, which
     reaches only the embeddings and the centers. With None, the scores have no gradient.
     """
-    is_variant = ceiling is not None or centers.shape.rank == 3 or mining is not None
-    is_variant = is_variant or nearest > 0 or with_total
-    route = dispatch.choose(OP, centers)
-    if is_variant and route is not dispatch.Route.CUDA:
-        route = dispatch.Route.COMPOSITE
+    is_too_wide = centers.shape.rank == 3 and centers.shape[1] > native.MOST_SUB_CENTERS
+    route = dispatch.Route.COMPOSITE if is_too_wide else dispatch.choose(OP, centers)
     batch, dtype = embeddings.shape[:1], embeddings.dtype
     is_per_example = tf.is_tensor(ceiling) and ceiling.shape.rank
     params = Params(

@@ -1,5 +1,6 @@
 """`class_scores` on the CPU kernel, which reads the centers in use where they lie."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,9 @@ from tf_flowext._src.native import dispatch
 from tf_flowext._src.updates import storage
 from tf_flowext._src.updates.rules import NativeConstants, Rule
 
+# The twin of `kMostSubCenters` in `cpu/margin_softmax.h`.
+MOST_SUB_CENTERS = 96
+
 
 class Hyper(NamedTuple):
     """The update op's `hyper` input, in the order of `Hyper` in `cpu/margin_softmax.h`."""
@@ -35,11 +39,17 @@ class Hyper(NamedTuple):
 
 def forward(params: Params) -> tuple[Scores, tf.Tensor]:
     """The scores, and the logits unless they would take too much memory."""
-    thresholds = or_empty(params.thresholds, params.embeddings.dtype)
-    others, target, ranks, logits = _call(
-        "margin_softmax", params, centers=params.centers, thresholds=thresholds
+    *fields, logits = _call(
+        "margin_softmax",
+        params,
+        centers=params.centers,
+        thresholds=or_empty(params.thresholds, params.embeddings.dtype),
+        k=params.nearest,
+        with_total=int(params.with_total),
+        with_logits=int(params.has_backward),
     )
-    return Scores(others, target, None if params.thresholds is None else ranks), logits
+    scores = Scores(*fields)
+    return Scores(**{name: getattr(scores, name) for name in params.score_dtypes}), logits
 
 
 def backward(
@@ -68,12 +78,15 @@ def update(
     constants, dtype = rule.native_constants, params.embeddings.dtype
     if constants is None:
         raise ValueError(f"{OP}: the native kernel cannot apply the update rule {rule}")
+    is_narrow = all(variable.dtype == tf.bfloat16 for variable in variables)
+    rounding = words_of(step.stream) if is_narrow and step.stream else None
     d_embeddings = _call(
         "margin_softmax_update",
         params,
         variables=[variable.handle for variable in variables],
         rule=constants.rule,
         hyper=hyper_of(constants, step, dtype),
+        rounding=or_empty(rounding, tf.int64),
         **_backward_inputs(residuals, d_scores),
     )
     for variable in variables:
@@ -99,16 +112,30 @@ def _call(op: str, params: Params, **arguments: Any) -> Any:
         embeddings=params.embeddings,
         rows=or_empty(params.rows, tf.int64),
         labels=params.labels,
+        changes=_changes(params),
+        noise=or_empty(params.noise, tf.int64),
         sampled=int(params.rows is not None),
         epsilon=params.epsilon or 0.0,
         **arguments,
     )
 
 
+def _changes(params: Params) -> tf.Tensor:
+    """The ceiling and the mining, in the rows of `Change` in `cpu/margin_softmax.h`."""
+    dtype = params.embeddings.dtype
+    if params.ceiling is None and params.mining is None:
+        return or_empty(None, dtype)
+    never = tf.fill(tf.shape(params.labels), tf.constant(math.inf, dtype))
+    ceiling = never if params.ceiling is None else tf.broadcast_to(params.ceiling, tf.shape(never))
+    mining = tf.stack([never] * 3) if params.mining is None else params.mining
+    return tf.concat([ceiling[None], mining], 0)
+
+
 def _backward_inputs(residuals: Residuals, d_scores: ScoreGradients) -> dict[str, tf.Tensor]:
+    dtype = residuals.others.dtype
     return {
         "others": residuals.others,
         "logits": residuals.logits,
-        "d_others": d_scores.others,
-        "d_target": d_scores.target,
+        "nearest_index": or_empty(residuals.nearest_index, tf.int64),
+        **{f"d_{name}": or_empty(d, dtype) for name, d in d_scores._asdict().items()},
     }

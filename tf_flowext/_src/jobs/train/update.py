@@ -140,7 +140,9 @@ class Update:
         self.is_done = True
         regularizer, decay = self.blob.use.regularizer, self.optimizer.decay(self.variable.name)
         l2 = regularizer.l2 + self.blob.use.l2
-        step = class_scores.RowStep(factor, regularizer.l1, l2, self.rate, decay)
+        step = class_scores.RowStep(
+            factor, regularizer.l1, l2, self.rate, decay, self._rounding_of(rank)
+        )
         shards = [variable.shards[rank] for variable in (self.variable, *self.state().values())]
         return done.update(d, shards, self.optimizer.rule, step)
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 from tf_flowext._src.head.scores.class_scores import ForwardPass, RowStep, ScoreGradients
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras.head.optimizers import Settings
+from tf_flowext._src.kernels import philox
 from tf_flowext._src.updates import stepping
 from tf_flowext._src.updates.storage import Gradient
 
@@ -25,6 +26,9 @@ class RowUpdate:
         self._l2 = head.hyperparameters().l2 + settings.treatment(head).l2
         self._rate = settings.rate(self._step, head)
         self._step_size = self._rule.rate(self._rate, self._slots.updates.read_value())
+        shard = head.current()
+        stream = philox.Stream(shard.key.read_value(), self._slots.updates.read_value())
+        self._rounding = stream.fork("rounding", shard.span.start)
 
     @staticmethod
     def can_fuse(head: State, settings: Settings, forward: ForwardPass) -> bool:
@@ -48,6 +52,7 @@ class RowUpdate:
             rate=self._step_size,
             # The kernel multiplies the decay by the step size, but Keras by the learning rate.
             decay=settings.decay(head) * tf.math.divide_no_nan(self._rate, self._step_size),
+            stream=self._rounding,
         )
         variables = [self._centers, *(self._slots.variables[name] for name in self._rule.slots)]
         d_embeddings = forward.update(d, variables, self._rule, step)
@@ -70,6 +75,7 @@ class RowUpdate:
                 l2=self._l2,
                 decay=decay,
                 only_if=only_if,
+                stream=self._rounding,
             )
         with tf.control_dependencies([gradient.values]):
             count = 1 if only_if is None else tf.cast(only_if, tf.int64)
