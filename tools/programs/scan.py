@@ -100,7 +100,8 @@ def _fault(path: str, call: ast.Call | None) -> str | None:
 def scan(folders: Iterable[Path]) -> tuple[int, dict[str, list[Path]]]:
     """The number of distinct names that the folders use, and the files that have each fault."""
     importlib.import_module("tf_flowext").compat.install()
-    names, faults = set(), collections.defaultdict(list)
+    names = set()
+    faults: dict[str, list[Path]] = collections.defaultdict(list)
     for folder in folders:
         for file in sorted([*folder.rglob("*.py"), *folder.rglob("*.md")]):
             for path, call in _file_uses(file):

@@ -65,7 +65,7 @@ class Corpus:
     def split(self, shares: Sequence[int], index: int) -> range:
         """The documents of one of the consecutive `shares`. It rounds in float32, as OneFlow does."""
         count = len(self.sizes)
-        sizes = np.rint(np.float32(shares) / np.float32(sum(shares)) * np.float32(count))
+        sizes = np.rint(np.array(shares, np.float32) / np.float32(sum(shares)) * np.float32(count))
         start = sum(map(int, sizes[:index]))
         return range(count)[start : start + int(sizes[index])]
 

@@ -62,3 +62,23 @@ def _coordinates(op: str, name: str, condition: Value, dtype: tf.DType) -> Value
 
     x = operands.operand(op, name, condition, min_rank=1)
     return apply(op, lambda t: tf.cast(tf.where(tf.cast(t, tf.bool)), dtype), x, bounds=bounds)
+
+
+@public
+def sync_dynamic_resize(inputs: Value, size: Value, name: str | None = None) -> Value:
+    """The first `size[0]` rows of `inputs`, as a dynamic blob. `size` has shape `(1,)`."""
+    op = "sync_dynamic_resize"
+    x, size = (
+        operands.operand(op, "inputs", inputs, min_rank=1),
+        operands.integers(op, "size", size),
+    )
+    operands.require_shape(op, "size", size, [1], "a single count")
+
+    def first_rows(t: tf.Tensor, sizes: tf.Tensor) -> tf.Tensor:
+        count, rows = tf.cast(tf.reshape(sizes, []), tf.int64), tf.shape(t, tf.int64)[0]
+        complaint = f"{op}: size must be from 0 to the number of rows, got"
+        return checks.require((count >= 0) & (count <= rows), t, complaint, count, "of", rows)[
+            :count
+        ]
+
+    return apply(op, first_rows, x, size, bounds=lambda shape, _: [shape])
