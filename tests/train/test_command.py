@@ -1,5 +1,6 @@
 """`tf-flowext train` from end to end."""
 
+import dataclasses
 import json
 import pickle
 import random
@@ -61,6 +62,8 @@ def test_a_run_holds_its_settings_names_models_logs_and_figure(finished, data):
     assert settings.items() >= (SHORT | {"size": 8, "mirror": True, "format": 1}).items()
     names = json.loads((finished / "classes.json").read_text())
     assert len(names) == len(weights(finished)[-1]) == 10
+    last = keras.models.load_model(str(finished / "last.keras"), compile=False)
+    assert list(last.head.class_names) == names
     assert set(names) < {path.name for path in data.iterdir()}
     assert keras.models.load_model(str(finished / "best.keras")).output_shape == (None, 6)
     events = [
@@ -140,6 +143,108 @@ def test_it_starts_from_another_run_and_validates_on_a_folder(finished, data, tm
     np.testing.assert_allclose(weights(tmp_path / "run")[0], best.get_weights()[0], atol=1e-6)
 
 
+def first_centers(run):
+    """The unit centers by name, of a run that hardly moved them."""
+    head = keras.models.load_model(str(run / "last.keras"), compile=False).head
+    return dict(zip(head.class_names, unit(head.centers.numpy()), strict=True))
+
+
+def unit(rows):
+    return rows / np.linalg.norm(rows, axis=-1, keepdims=True)
+
+
+def mean_direction(run, folder):
+    images = np.array([Image.open(path) for path in folder.iterdir()], np.float32)
+    return unit(unit(np.asarray(keras.models.load_model(str(run / "best.keras"))(images))).sum(0))
+
+
+STILL = {"learning_rate": 1e-12, "l2": 0, "epochs": 1, "batch_size": 16}
+
+
+@pytest.mark.thorough
+def test_on_other_data_it_keeps_the_centers_of_known_names_and_imprints_the_rest(
+    finished, tmp_path, capsys
+):
+    known = first_centers(finished)
+    others = runs.write_identities(tmp_path / "others", 14)
+    shutil.rmtree(others / next(iter(known)))
+    train(others, tmp_path / "run", "--init", finished, "--validate", others, **STILL)
+    assert re.search(r"centers: 9 kept from .*, 4 imprinted\n", capsys.readouterr().out)
+    for name, center in first_centers(tmp_path / "run").items():
+        expected = known[name] if name in known else mean_direction(finished, others / name)
+        np.testing.assert_allclose(center, expected, atol=1e-5)
+
+
+@pytest.mark.thorough
+def test_numbers_are_matched_only_if_they_stand_for_the_same_identities(network, tmp_path, capsys):
+    for name, shift in [("first", 0), ("shifted", 1)]:
+        root = runs.write_identities(tmp_path / name)
+        for number in range(12):
+            (root / f"person {number}").rename(root / str(number + shift))
+    first, run = tmp_path / "first", tmp_path / "run"
+    train(first, run, "--backbone", network, "--validate", first, "--no-augment", epochs=30)
+    # As a run whose head has no names of its own.
+    model = keras.models.load_model(str(run / "last.keras"), compile=False)
+    model.head._state.config = dataclasses.replace(model.head._state.config, class_names=None)
+    model.save(str(run / "last.keras"))
+    train(first, tmp_path / "same", "--init", run, "--validate", first, "--sub-centers", 2, **STILL)
+    assert re.search("12 kept from .*, 0 imprinted\n", capsys.readouterr().out)
+    train(tmp_path / "shifted", tmp_path / "other", "--init", run, "--validate", first, **STILL)
+    assert re.search(
+        " 0 kept .* 12 imprinted; its numbers stand for other", capsys.readouterr().out
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("margin", ["curricularface", "dynamic", "elasticface"])
+def test_the_head_s_flags_reach_it_and_resume_to_the_same_weights(
+    margin, data, network, tmp_path, monkeypatch
+):
+    flags = [
+        "--backbone",
+        network,
+        "--margin",
+        margin,
+        "--label-smoothing",
+        0.1,
+        "--sub-centers",
+        2,
+    ]
+    flags += ["--precision", "fast", "--centers-dtype", "bfloat16"]
+    train(data, tmp_path / "whole", *flags, **SHORT)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped"):
+        patch.setattr(monitor.Monitor, "on_epoch_begin", stopping_before_round_2(monitor.Monitor))
+        train(data, tmp_path / "run", *flags, **SHORT)
+    train(data, tmp_path / "run")
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    head = keras.models.load_model(str(tmp_path / "run/last.keras"), compile=False).head
+    assert (head.precision, head.label_smoothing, head.centers.dtype) == ("fast", 0.1, tf.bfloat16)
+    assert head.margin is not None and head.centers.shape == (10, 2, 6)
+
+
+@pytest.mark.thorough
+def test_it_trains_without_the_excluded_images_and_resumes_without_their_list(
+    data, network, tmp_path, monkeypatch, capsys
+):
+    gone = [*(data / "person 3").iterdir(), data / "person 5/1.png"]
+    (table := tmp_path / "bad.csv").write_text("path\n" + "\n".join(map(str, gone)))
+    fewer = shutil.copytree(data, tmp_path / "fewer")
+    for path in gone:
+        (fewer / path.relative_to(data)).unlink()
+    train(fewer, tmp_path / "whole", "--backbone", network, **SHORT)
+    command = (data, tmp_path / "run", "--backbone", network, "--exclude", table)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="stopped"):
+        patch.setattr(monitor.Monitor, "on_epoch_begin", stopping_before_round_2(monitor.Monitor))
+        train(*command, **SHORT)
+    assert "excluded: 7 image(s)" in capsys.readouterr().out
+    table.write_text(str(gone[0]))
+    with pytest.raises(SystemExit, match="lists other images now than the 7"):
+        train(*command, **SHORT)
+    table.unlink()
+    train(data, tmp_path / "run")
+    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+
+
 @pytest.mark.thorough
 def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_path, monkeypatch):
     monkeypatch.setattr(recipe, "gpus", lambda: ["/CPU:0", "/CPU:1"])
@@ -175,6 +280,11 @@ def stopping_before_round_2(kind):
         (["--init", __file__], {}, "name their network with --backbone"),
         (["--batch-size", 61], {}, "to the 60 training images; got 61"),
         (["--margin", "arcface:wide"], {}, "margin must be like arcface or cosface:0.4"),
+        (["--margin", "magface:0.4"], {}, "the margin magface takes no size"),
+        (["--precision", "half"], {}, "precision must be one of 'exact', 'fast', got 'half'"),
+        (["--centers-dtype", "int8"], {}, "centers_dtype must be one of 'float32', 'bfloat16'"),
+        (["--label-smoothing", 1], {}, r"label_smoothing must be in \[0, 1\), got 1"),
+        (["--exclude", "none.csv"], {}, r"none\.csv"),
         (["--sample-rate", 2], {}, r"sample_rate must be in \(0, 1\], got 2"),
         (["--validate", "none.bin"], {}, r"none\.bin"),
         ([], {"epoch": 3}, "no setting 'epoch'; did you mean 'epochs'"),
@@ -244,7 +354,9 @@ def test_it_validates_on_the_usable_bin_files_beside_recordio(data, network, tmp
 def test_a_run_of_format_1_resumes(data, tmp_path, capsys):
     """Never write this folder again. It stands for those that users have."""
     stored = shutil.copytree(Path(__file__).parents[1] / "stored/run-1", tmp_path / "stored")
-    train(data, stored / "run")
+    with pytest.raises(SystemExit, match="trained with precision 'exact', but got 'fast'"):
+        train(data, stored / "run", "--precision", "fast")
+    train(data, stored / "run", "--centers-dtype", "float32", "--label-smoothing", 0)
     assert "resumed: after step 10" in capsys.readouterr().out
     with np.load(stored / "finished.npz") as expected:
         for found, wanted in zip(weights(stored / "run"), expected.values(), strict=True):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.train import runs
-from tf_flowext import datasets
+from tf_flowext import datasets, margins
 from tf_flowext._src.cli.train import recipe, settings
 
 
@@ -19,7 +19,7 @@ def test_the_defaults_for_ms1m_on_eight_gpus_are_arcface_torch_s():
     published |= {"batch_size": 1024, "learning_rate": 0.1, "l2": 5e-4, "clip_norm": 5}
     published |= {"scale": 64, "sample_rate": 1, "warmup_steps": 0, "validate_every": 2000}
     assert vars(found).items() >= (published | {"mirror": True, "augment": False}).items()
-    assert found.margin_options == {"m2": 0.5}
+    assert recipe.margin_options(found.margin, []) == {"m2": 0.5}
     assert settings.completed({}, 5_179_510, 93_431, 1).learning_rate == 0.02
     large = settings.completed({"batch_size": 4096, "backbone": "mbf"}, 42_474_557, 2_059_906, 8)
     assert (large.learning_rate, large.sample_rate, large.l2) == (0.4, 0.2, 1e-4)
@@ -41,12 +41,18 @@ def test_the_rounds_cover_the_epochs_with_less_than_a_step_each_to_spare(images,
         ("cosface:0.35", {"m2": 0, "m3": 0.35}),
         (0.3, {"m2": 0.3}),
         ("adaface", {"m2": 0, "adaface_margin": 0.4}),
+        ("arcface_easy:0.3", {"margin": margins.ArcFace(0.3, easy_margin=True)}),
+        ("MagFace", {"margin": margins.MagFace()}),
+        ("elasticface", {"margin": margins.ElasticFace(0.5)}),
+        ("elasticface-cos", {"margin": margins.ElasticFace(0.35, kind="cos")}),
+        ("curricularface", {"margin": margins.CurricularFace()}),
+        ("intertopk", {"margin": margins.InterTopK()}),
+        ("dynamic:0.4", {"margin": margins.PerClass.from_counts([1, 2], high=0.4)}),
     ],
 )
 def test_margins_by_name(text, options):
-    assert (
-        settings.completed(settings.checked({"margin": text}), 99, 9, 1).margin_options == options
-    )
+    found = recipe.margin_options(settings.checked({"margin": text})["margin"], [0, 1, 1])
+    assert repr(found) == repr(options)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -14,6 +14,7 @@ from tf_flowext._src.cli import evaluate_sets
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.cli.train import folder, settings
 from tf_flowext._src.datasets import recordio
+from tf_flowext._src.evaluation.models import Model
 
 _MOST_HELD_OUT, _MOST_PAIRS = 1000, 6000
 
@@ -37,8 +38,8 @@ def given(options: argparse.Namespace) -> dict[str, Any]:
     return found
 
 
-def network(given: dict[str, Any]) -> tuple[dict[str, Any], list[Any] | None]:
-    """The settings that a saved network fixes or suggests, and the weights of --init."""
+def network(given: dict[str, Any]) -> tuple[dict[str, Any], Model | None]:
+    """The settings that a saved network fixes or suggests, and the network of --init."""
     init, name = given.get("init"), given.get("backbone")
     path = init or (name if name not in applications.BACKBONES else None)
     if path is None:
@@ -71,7 +72,7 @@ def network(given: dict[str, Any]) -> tuple[dict[str, Any], list[Any] | None]:
         "embedding_size": features,
         "mirror": saved.mirror,
     }
-    return fixed, saved.network.get_weights() if init else None
+    return fixed, saved if init else None
 
 
 def bins_beside(data: Path, size: int) -> dict[str, datasets.Pairs]:

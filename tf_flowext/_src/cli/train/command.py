@@ -7,16 +7,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 
 from tf_flowext import datasets, evaluation
 from tf_flowext._src.cli import figures, models
+from tf_flowext._src.cli.audit import places
 from tf_flowext._src.cli.errors import CommandError, reporting
-from tf_flowext._src.cli.train import choices, recipe
+from tf_flowext._src.cli.train import choices, inheritance, recipe
 from tf_flowext._src.cli.train import folder as folders
 from tf_flowext._src.cli.train import settings as run_settings
 from tf_flowext._src.cli.train.monitor import Monitor
 from tf_flowext._src.cli.train.settings import Settings
 from tf_flowext._src.datasets import recordio
+from tf_flowext._src.datasets.identities import open_source
+from tf_flowext._src.datasets.source import Source
+from tf_flowext._src.datasets.stream import Stream
+from tf_flowext._src.datasets.subset import Subset
 from tf_flowext.keras import Verification
 
 _FOLDS = 10
@@ -32,10 +38,14 @@ class _Plan(NamedTuple):
 def run(options: argparse.Namespace) -> None:
     """Trains, or resumes."""
     folder, given = folders.RunFolder(options.out), choices.given(options)
-    everyone, devices = _identities(options.data, options.out), recipe.gpus()
-    data = folders.describe(everyone)
+    images, devices = _images(options.data, options.out), recipe.gpus()
+    data = folders.describe(datasets.Identities(images))
     earlier = folder.earlier_settings(given, data)
-    fixed, first_weights = ({}, None) if earlier else choices.network(given)
+    if excluded := _excluded(folder, given, earlier, images.source, options.data):
+        images = Stream(Subset(images.source, np.array(excluded)))
+    everyone = datasets.Identities(images)
+    fixed, init = ({}, None) if earlier else choices.network(given)
+    first_weights = init.network.get_weights() if init else None
     settings, identities, sets = _plan(
         earlier or fixed | given, everyone, options.data, len(devices)
     )
@@ -54,13 +64,18 @@ def run(options: argparse.Namespace) -> None:
             raise CommandError(
                 f"--init {settings.init} does not fit {settings.backbone}: {error}"
             ) from error
-        model = recipe.compiled(settings, backbone, identities.num_classes, rounds * length)
+        model = recipe.compiled(settings, backbone, identities, rounds * length)
     models.check_crops(backbone, identities)
+    inherited = init and inheritance.start_centers(model.head, Path(given["init"]), init, images)
     if not earlier:
-        folder.start(settings, given, data, identities.names)
+        folder.start(settings, given, data, identities.names, excluded)
     history = folder.restore(model)
 
     print(f"data: {identities.num_examples:,} images of {identities.num_classes:,} identities")
+    if settings.exclude:
+        print(f"excluded: {len(excluded):,} image(s), by {settings.exclude}")
+    if inherited:
+        print(f"centers: {inherited}")
     print("validation:", ", ".join(f"{each.name} ({len(each.same):,} pairs)" for each in sets))
     print(
         f"training: {settings.backbone} at {settings.size} pixels, {rounds * length:,} steps of "
@@ -86,13 +101,33 @@ def run(options: argparse.Namespace) -> None:
     _report(folder, history, sets, settings.mirror)
 
 
-def _identities(data: Path, out: Path) -> datasets.Identities:
+def _images(data: Path, out: Path) -> Stream:
     if data.is_dir() and out.resolve().is_relative_to(data.resolve()) and not recordio.find(data):
         raise CommandError(f"{out} would become an identity of {data}; choose an --out outside it")
-    everyone = datasets.load_identities(data)
-    if not everyone.image_shapes(64):
+    images = Stream(open_source(data))
+    if not datasets.Identities(images).image_shapes(64):
         raise CommandError(f"none of a sample of the images in {data} can be read")
-    return everyone
+    return images
+
+
+def _excluded(
+    folder: folders.RunFolder,
+    given: dict[str, Any],
+    earlier: dict[str, Any] | None,
+    source: Source,
+    data: Path,
+) -> list[int]:
+    """The indices of the images to leave out. A run that resumes has its own record of them."""
+    path = Path(given["exclude"]) if "exclude" in given else None
+    if not earlier:
+        return places.read_exclusions(path, source, data).tolist() if path else []
+    before = folder.excluded(len(source.labels)) if earlier.get("exclude") else []
+    if path and path.exists() and places.read_exclusions(path, source, data).tolist() != before:
+        raise CommandError(
+            f"{path} lists other images now than the {len(before):,} that {folder.path} was trained "
+            f"without. {folder.advice}, or leave out --exclude to resume"
+        )
+    return before
 
 
 def _plan(given: dict[str, Any], everyone: datasets.Identities, data: Path, devices: int) -> _Plan:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import require_modules
+from tf_flowext._src.cli.train import settings
 
 
 def add_to(commands: Any) -> None:
@@ -23,7 +24,11 @@ def add_to(commands: Any) -> None:
         "--backbone",
         help="r18, r34, r50, r100, r200, mbf, small or a .keras file (default: by the data)",
     )
-    add("--init", metavar="PATH", help="first weights: a run, a .keras file, or arcface_torch's")
+    add(
+        "--init",
+        metavar="PATH",
+        help="first weights and centers: a run, a .keras file, or arcface_torch's",
+    )
     add("--epochs", type=int, help="(default: 20, and more for a small set)")
     add(
         "--batch-size",
@@ -38,7 +43,18 @@ def add_to(commands: Any) -> None:
     )
     add(
         "--margin",
-        help="arcface, cosface or adaface, or with a size as in cosface:0.35 (default: arcface)",
+        help=f"{', '.join(settings.MARGINS)}; with a size as in cosface:0.35 (default: arcface)",
+    )
+    add("--label-smoothing", type=float, metavar="SHARE", help="from 0 to below 1 (default: 0)")
+    add("--sub-centers", type=int, metavar="K", help="the centers of each identity (default: 1)")
+    add("--precision", help="exact, or fast for narrow products in the head (default: exact)")
+    add(
+        "--centers-dtype", help="float32, or bfloat16 for half the head's memory (default: float32)"
+    )
+    add(
+        "--exclude",
+        metavar="CSV",
+        help="leave out the images in its column path, as audit lists them",
     )
     switch = {"action": argparse.BooleanOptionalAction, "default": None}
     add("--mirror", **switch, help="mirror images in training and scoring (default: on)")

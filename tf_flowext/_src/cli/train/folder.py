@@ -2,6 +2,7 @@
 
 settings.json   format 1: the `Settings`, which of them were given, and what identifies the data
 classes.json    the name of each center's class
+excluded.json   with --exclude, the positions in the data of the images that it left out
 checkpoints/    TensorFlow's, of the model, its optimizer and the `History`
 best.keras      the backbone with the best validation so far
 last.keras      the whole model
@@ -51,6 +52,31 @@ def describe(identities: Any) -> str:
     return f"{counts} (labels {digest.hexdigest()})"
 
 
+def run_of(path: Path) -> Path | None:
+    """The run that `path` is, or whose `best.keras` or `last.keras` it is."""
+    run = path.parent if path.name in ("best.keras", "last.keras") else path
+    return run if (run / "settings.json").is_file() else None
+
+
+def class_names(run: Path, count: int) -> list[str]:
+    """The names of a run's `count` classes, or none if it has lost them."""
+    path = run / "classes.json"
+    names = _read_list(path, str) if path.exists() else []
+    if names and len(names) != count:
+        raise CommandError(f"{path} has {len(names):,} names for the run's {count:,} centers")
+    return names
+
+
+def _read_list(path: Path, kind: type) -> list[Any]:
+    try:
+        values = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise CommandError(f"cannot read {path} as JSON: {error}") from error
+    if not (isinstance(values, list) and all(type(each) is kind for each in values)):
+        raise CommandError(f"{path} must hold a list of {kind.__name__}, got {values!r:.60}")
+    return values
+
+
 class RunFolder:
     """The folder of a new run, or of one to resume."""
 
@@ -88,19 +114,29 @@ class RunFolder:
                 f"{self.path} was trained on {earlier_data}, but got {data}. {advice}"
             )
         for name, value in given.items():
-            if value != saved.get(name):
+            if value != (before := saved.get(name, getattr(Settings, name, None))):
                 raise CommandError(
-                    f"{self.path} was trained with {name} {saved.get(name)!r}, but got {value!r}. "
-                    f"{advice}"
+                    f"{self.path} was trained with {name} {before!r}, but got {value!r}. {advice}"
                 )
         return saved
 
-    def start(self, settings: Settings, given: Iterable[str], data: str, names: Any) -> None:
-        """Writes the settings and the class names."""
+    def excluded(self, images: int) -> list[int]:
+        """The images that this run's --exclude left out, of the data's `images`."""
+        path = self.path / "excluded.json"
+        indices = _read_list(path, int)
+        if not all(0 <= index < images for index in indices):
+            raise CommandError(f"{path} must list positions among {images:,} images")
+        return indices
+
+    def start(
+        self, settings: Settings, given: Iterable[str], data: str, names: Any, excluded: list[int]
+    ) -> None:
+        """Writes the settings, the class names and the images that are left out."""
         records = dict(zip(RECORDS, (FORMAT, data, sorted(given)), strict=True))
         for path, value in [
             (self._settings, records | dataclasses.asdict(settings)),
             (self.path / "classes.json", list(names)),
+            *([(self.path / "excluded.json", excluded)] if settings.exclude else []),
         ]:
             with drafts.replacing(path) as draft:
                 draft.write_text(json.dumps(value, indent=1) + "\n")

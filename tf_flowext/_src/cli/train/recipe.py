@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from tf_flowext import applications, datasets, evaluation
+from tf_flowext import applications, datasets, evaluation, margins
 from tf_flowext.keras import SGDW, PartialFC, PartialFCModel
 
 if TYPE_CHECKING:
@@ -62,17 +63,43 @@ class RiseAndFall(keras.optimizers.schedules.LearningRateSchedule):
         return {"peak": self.peak, "warmup_steps": self.warmup_steps, "steps": self.steps}
 
 
+def margin_options(margin: str, labels: np.ndarray) -> dict[str, Any]:
+    """The arguments of `PartialFC` for a margin such as `"cosface:0.4"`, on the images' `labels`."""
+    kind, _, size = margin.partition(":")
+    m = float(size or 0)
+    short = {
+        "arcface": {"m2": m},
+        "cosface": {"m2": 0, "m3": m},
+        "adaface": {"m2": 0, "adaface_margin": m},
+    }
+    named = {
+        "arcface-easy": lambda: margins.ArcFace(m, easy_margin=True),
+        "magface": lambda: margins.MagFace(),
+        "elasticface": lambda: margins.ElasticFace(m),
+        "elasticface-cos": lambda: margins.ElasticFace(m, kind="cos"),
+        "curricularface": lambda: margins.CurricularFace(m),
+        "intertopk": lambda: margins.InterTopK(m),
+        "dynamic": lambda: margins.PerClass.from_counts(np.bincount(labels), high=m),
+    }
+    return short.get(kind) or {"margin": named[kind]()}
+
+
 def compiled(
-    settings: "Settings", backbone: keras.Model, classes: int, steps: int
+    settings: "Settings", backbone: keras.Model, identities: datasets.Identities, steps: int
 ) -> PartialFCModel:
     """The backbone with its head and its optimizer, whose state is ready for a checkpoint."""
     head = PartialFC(
-        classes,
+        identities.num_classes,
         settings.sample_rate,
         settings.scale,
         exclude_from_clipping=True,
         seed=settings.seed,
-        **settings.margin_options,
+        class_names=identities.names,
+        label_smoothing=settings.label_smoothing,
+        sub_centers=settings.sub_centers,
+        precision=settings.precision,
+        centers_dtype=settings.centers_dtype,
+        **margin_options(settings.margin, identities.labels),
     )
     model = PartialFCModel(backbone, head)
     model(tf.zeros((2, settings.size, settings.size, 3)))

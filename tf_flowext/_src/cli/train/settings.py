@@ -11,12 +11,20 @@ from tf_flowext._src.base import arguments
 from tf_flowext._src.cli.errors import CommandError
 
 OP = "train"
-# The head's options for each kind of margin, from its size, and the size that is published.
+# The published size of each kind of margin. MagFace has no one size.
 MARGINS = {
-    "arcface": (lambda m: {"m2": m}, 0.5),
-    "cosface": (lambda m: {"m2": 0, "m3": m}, 0.4),
-    "adaface": (lambda m: {"m2": 0, "adaface_margin": m}, 0.4),
+    "arcface": 0.5,
+    "arcface-easy": 0.5,
+    "cosface": 0.4,
+    "adaface": 0.4,
+    "magface": None,
+    "elasticface": 0.5,
+    "elasticface-cos": 0.35,
+    "curricularface": 0.5,
+    "intertopk": 0.2,
+    "dynamic": 0.5,
 }
+_CHOICES = {"precision": ("exact", "fast"), "centers_dtype": ("float32", "bfloat16")}
 # A set with fewer images than this gets the small network, augmentation and more epochs.
 _SMALL_SET = 100_000
 _FEWEST_STEPS = 1000
@@ -28,6 +36,7 @@ _MINIMA = {
     "warmup_steps": 0,
     "validate_every": 1,
     "seed": 0,
+    "sub_centers": 1,
 }
 _INTERVALS = {
     "sample_rate": "(0, 1]",
@@ -35,12 +44,16 @@ _INTERVALS = {
     "learning_rate": "(0, inf)",
     "l2": "[0, inf)",
     "clip_norm": "(0, inf)",
+    "label_smoothing": "[0, 1)",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """All that decides a run's weights, besides its data. `docs/train.md` describes each."""
+    """All that decides a run's weights, besides its data. `docs/train.md` describes each.
+
+    A stored run may lack those that have a default here, so these defaults must never change.
+    """
 
     backbone: str
     init: str | None
@@ -60,18 +73,17 @@ class Settings:
     validate: list[str]
     validate_every: int
     seed: int
+    label_smoothing: float = 0.0
+    sub_centers: int = 1
+    precision: str = "exact"
+    centers_dtype: str = "float32"
+    exclude: str | None = None
 
     def rounds(self, images: int) -> tuple[int, int]:
         """How often the run validates and saves, and the steps in between, which cover the epochs."""
         steps = self.epochs * (images // self.batch_size)
         count = math.ceil(steps / self.validate_every)
         return count, math.ceil(steps / count)
-
-    @property
-    def margin_options(self) -> dict[str, Any]:
-        """The margin as arguments of `PartialFC`."""
-        kind, _, size = self.margin.partition(":")
-        return MARGINS[kind][0](float(size))
 
 
 NAMES = tuple(field.name for field in dataclasses.fields(Settings))
@@ -107,6 +119,8 @@ def _checked(name: str, value: Any) -> Any:
         return arguments.integer(OP, name, value, _MINIMA[name])
     if name in _INTERVALS:
         return arguments.number(OP, name, value, _INTERVALS[name])
+    if name in _CHOICES:
+        return arguments.choice(OP, name, value, _CHOICES[name])
     if name == "margin":
         return _margin(str(value))
     if name in ("mirror", "augment"):
@@ -123,9 +137,13 @@ def _checked(name: str, value: Any) -> Any:
 def _margin(text: str) -> str:
     """`"kind:size"` from that, from a kind, or from ArcFace's size."""
     kind, _, size = text.partition(":") if text[:1].isalpha() else ("arcface", "", text)
-    kind = arguments.choice(OP, "margin", kind, MARGINS)
+    kind = arguments.choice(OP, "margin", kind.replace("_", "-"), MARGINS)
+    if (published := MARGINS[kind]) is None:
+        if size:
+            raise ValueError(f"{OP}: the margin {kind} takes no size, got {text!r}")
+        return kind
     try:
-        value = float(size or MARGINS[kind][1])
+        value = float(size or published)
     except ValueError:
         raise ValueError(
             f"{OP}: margin must be like arcface or cosface:0.4, got {text!r}"
