@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import pickle
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -59,6 +60,15 @@ def test_a_margin_comes_back_from_its_config(how):
         twin = how(margin)
         assert type(twin) is type(margin) and repr(twin) == repr(margin)
         np.testing.assert_array_equal(twin(COSINES, Y), margin(COSINES, Y))
+
+
+def test_the_configs_that_the_first_release_of_margins_wrote_still_load():
+    stored = json.loads((Path(__file__).parent.parent / "stored" / "margins-1.json").read_text())
+    assert len(stored) == 8
+    for config in stored:
+        margin = fk.PartialFC.from_config({"num_classes": 2, "margin": config}).margin
+        assert type(margin) is getattr(margins, config["class_name"])
+        assert margin.get_config().items() >= config["config"].items()
 
 
 @pytest.mark.quick("quick curricular")
@@ -129,6 +139,8 @@ def test_a_change_that_a_traced_step_would_miss_raises(front):
             head.margin = other
     with pytest.raises(ValueError, match=r"margin=ArcFace.* replaces m2, which is 0.3"):
         head.m2 = 0.3
+    with pytest.raises(ValueError, match="replaces m2, so it cannot be set"):
+        head.m2 = 0.5
     with pytest.raises(ValueError, match="label_smoothing cannot be switched on or off"):
         head.label_smoothing = 0.1
     with pytest.raises(ValueError, match=r"margin cannot change from Own\(m=0.3\) to Own\(m=0.1\)"):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import tf_flowext as flow
 from tests.head import margin_formulas as formulas
 from tests.head.fronts import FRONTS, Job, batches
-from tests.keras.head_support import mirrored
+from tests.keras import head_support
 from tests.reference import wide
 from tests.support import seeds
 from tf_flowext import margins
@@ -97,7 +97,9 @@ class Head:
     """A head on some replicas, which get parts of the batch of different sizes."""
 
     def __init__(self, replicas, **options):
-        self.strategy = mirrored(replicas) if replicas > 1 else tf.distribute.get_strategy()
+        self.strategy = (
+            head_support.mirrored(replicas) if replicas > 1 else tf.distribute.get_strategy()
+        )
         self.cuts = [0, 2, 6, SIZE] if replicas > 1 else [0, SIZE]
         with self.strategy.scope():
             self.head = flow.PartialFC(CLASSES, scale=SCALE, seed=3, **options)
@@ -245,6 +247,18 @@ def test_every_front_trains_alike_with_a_margin(name):
 def test_a_job_on_three_devices_trains_as_on_one(name):
     options = {"margin": MARGINS[name][0], "label_smoothing": 0.1}
     assert_alike([trained(Job, options), trained(Job, options, devices=3)])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["elastic+", "own", "quick adaface", "quick curricular", "top-k"])
+def test_fit_on_three_replicas_trains_as_on_one(name):
+    options, made = {"margin": MARGINS[name][0], "label_smoothing": 0.1}, []
+    for count in (1, 3):
+        with head_support.replicas(count):
+            made.append(head_support.model("sgd", CLASSES, **options))
+        # The last batch leaves a replica with no example.
+        head_support.fit(made[-1], *head_support.batch(26, classes=CLASSES))
+    head_support.assert_same(*made)
 
 
 @pytest.mark.thorough

@@ -174,6 +174,8 @@ class HeadConfig:
         """This config with one option changed, which must leave a traced step as it is."""
         new = self.from_arguments(op, vars(self) | {name: value})
         before, after = getattr(self, name), getattr(new, name)
+        if self.margin is not None and name in short.OPTIONS:
+            raise ValueError(f"{op}: margin={self.margin!r} replaces {name}, so it cannot be set")
         if name == "margin":
             if not base.share_a_trace(self.margin_in_use, new.margin_in_use):
                 raise ValueError(
