@@ -41,6 +41,7 @@ from tf_flowext._src.base.version import __version__
 from tf_flowext._src.data.batching import batch_align as image_batch_align
 from tf_flowext._src.data.batching import resize as image_resize
 from tf_flowext._src.data.batching import target_resize as image_target_resize
+from tf_flowext._src.data.buffer_lists import gen_tensor_buffer, tensor_buffer_to_list_of_tensors
 from tf_flowext._src.data.buffers import tensor_buffer_to_tensor, tensor_to_tensor_buffer
 from tf_flowext._src.data.images import decode as image_decode
 from tf_flowext._src.data.images import flip as image_flip
@@ -135,7 +136,7 @@ from tf_flowext._src.ops.scattering import (
     unsorted_segment_sum,
     unsorted_segment_sum_like,
 )
-from tf_flowext._src.ops.selection import argwhere, masked_fill, nonzero, where
+from tf_flowext._src.ops.selection import argwhere, masked_fill, nonzero, sync_dynamic_resize, where
 from tf_flowext._src.ops.slicing import reverse, slice, slice_update, slice_v2
 from tf_flowext._src.ops.sorting import argsort, in_top_k, sort
 from tf_flowext._src.ops.sources import (
@@ -271,6 +272,7 @@ __all__ = [
     "function_config",
     "gather",
     "gather_nd",
+    "gen_tensor_buffer",
     "get_all_variables",
     "get_variable",
     "global_function",
@@ -340,8 +342,10 @@ __all__ = [
     "squeeze",
     "stack",
     "sync_default_session",
+    "sync_dynamic_resize",
     "sysconfig",
     "system",
+    "tensor_buffer_to_list_of_tensors",
     "tensor_buffer_to_tensor",
     "tensor_scatter_nd_add",
     "tensor_scatter_nd_update",

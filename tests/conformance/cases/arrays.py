@@ -67,6 +67,7 @@ def added(x, key, new):
     return result
 
 
+case("sync_dynamic_resize", lambda x, size: x[:2], X, np.int32([2]))
 case("slice", lambda x: x[1:3, :, -2:], X, begin=[1, None, -2], size=[2, -1, 2])
 case("slice_v2", lambda x: x[CUT], X, slice_tup_list=CUTS)
 case("experimental.logical_slice", lambda x: x[CUT], X, slice_tup_list=CUTS)

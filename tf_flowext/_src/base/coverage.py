@@ -74,9 +74,8 @@ INSTEAD: dict[str, list[str]] = {
         "tf.summary, on a job's results": "summary",
         "tf.sysconfig": "sysconfig.has_rpc_backend_grpc sysconfig.has_rpc_backend_local",
         "Python's warnings module": "is_deprecated",
-        "flow.slice": "pad_grad sync_dynamic_resize",
-        "tf.RaggedTensor": """gen_tensor_buffer tensor_buffer_to_list_of_tensors
-            typing.ListListNumpy""",
+        "flow.slice": "pad_grad",
+        "flow.tensor_buffer_to_list_of_tensors": "typing.ListListNumpy",
         "tf.data with flow.data.dataset_reader": "data.coco_reader",
         "tf.image": """detection object_bbox_flip object_bbox_scale object_segmentation_polygon_flip
             object_segmentation_polygon_scale object_segmentation_polygon_to_mask""",
