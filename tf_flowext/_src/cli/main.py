@@ -22,6 +22,7 @@ from tf_flowext._src.cli import (
     trt,
     worker,
 )
+from tf_flowext._src.cli.audit import flags as audit
 from tf_flowext._src.cli.errors import CommandError, require_modules
 from tf_flowext._src.cli.parsing import at_least
 from tf_flowext._src.cli.train import flags as train
@@ -94,6 +95,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     train.add_to(commands)
     evaluate.add_to(commands)
+    audit.add_to(commands)
     embed.add_to(commands)
     export.add_to(commands)
     build_cuda.add_to(commands)
