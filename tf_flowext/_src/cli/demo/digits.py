@@ -9,8 +9,8 @@ _TRAINING_NUMBERS = 8000
 _PLACES = np.array([1000, 100, 10, 1])
 
 
-def task(random: np.random.Generator) -> Task:
-    """Both the test's numbers and its digit images are held out of training."""
+def task(random: np.random.Generator, probes_each: int = 1) -> Task:
+    """The digits task. Both the test's numbers and its digit images are held out of training."""
     digits = load_digits()
     images = np.round(digits.images * (255 / 16)).astype(np.uint8)
     # Neighbouring images look alike, so the last quarter is a harder test than a random one.
@@ -30,8 +30,10 @@ def task(random: np.random.Generator) -> Task:
         return written(training[labels], seen), labels
 
     # A probe never shares a digit image with the gallery, which would give its answer away.
-    gallery, probes = (written(test, half) for half in np.array_split(unseen, 2, axis=1))
+    for_gallery, for_probes = np.array_split(unseen, 2, axis=1)
+    answers = np.tile(np.arange(len(test)), probes_each)
+    gallery, probes = written(test, for_gallery), written(test[answers], for_probes)
     description = (
         f"{len(training):,} handwritten numbers to train on, {len(test):,} others to match"
     )
-    return Task(description, len(training), batch, gallery, probes, np.arange(len(test)))
+    return Task(description, len(training), batch, gallery, probes, answers)
