@@ -63,8 +63,10 @@ class Recording:
 
         def backward(forward: ForwardPass, d: ScoreGradients) -> tuple[tf.Tensor, Any]:
             is_whole = len(self.reads[state]) == 1 and not self.has_other_use(state)
-            d_embeddings = self._update(state, forward, d) if is_whole else None
-            return forward.gradients(d) if d_embeddings is None else (d_embeddings, None)
+            # A tape would run this beside the backbone, and send the centers there.
+            with tf.device(state.current().centers.device):
+                d_embeddings = self._update(state, forward, d) if is_whole else None
+                return forward.gradients(d) if d_embeddings is None else (d_embeddings, None)
 
         return centers, backward
 

@@ -27,6 +27,8 @@ class Parts:
         specs: The `tf.TensorSpec`s of the inputs, once they are known.
         goes_by_rows: Whether the heads update their centers, and not the compiled optimizer.
         was_training: The latest call's `training`, which Keras 2 does not pass to `compute_loss`.
+        jit_compile: As it was asked for: `"auto"` stays `"auto"`.
+        is_tracing: Whether a step is being traced, to be compiled in parts.
     """
 
     heads: dict[str, PartialFC]
@@ -36,6 +38,8 @@ class Parts:
     goes_by_rows: bool = True
     was_training: bool = False
     is_exporting: bool = False
+    jit_compile: Any = "auto"
+    is_tracing: bool = False
 
     @property
     def states(self) -> list[State]:
