@@ -101,7 +101,9 @@ def test_batch_norm_add_relu_on_the_kernel_is_keras_own(shape, settings, traced)
     expected = step(theirs, lambda: tf.nn.relu(theirs(x, training=True) + addend))
     for actual, wanted in zip(found, expected, strict=True):
         assert_close(actual, wanted, dtype)
-    assert "FlowextBatchNormGrad" in str(run.get_concrete_function().graph.as_graph_def())
+    called = [each.graph for each in run.get_concrete_function().graph._functions.values()]
+    called += [twin.graph for each in called for twin in getattr(each, "flowext_twins", ())]
+    assert "FlowextBatchNormGrad" in {op.type for each in called for op in each.get_operations()}
     ours([x[:0], addend[:0]], training=True)
     for actual, wanted in zip(values(ours.weights), values(theirs.weights), strict=True):
         assert_close(actual, wanted)

@@ -10,10 +10,9 @@ from tf_flowext._src.tf_seams import tf_trt_segmenter
 from tf_flowext._src.tf_seams.private import Name
 
 _FREEZING, _ENGINES = "Freezing a graph for TF-TRT", "Building TensorRT engines"
-_UTILITIES = "tensorflow.compiler.tf2tensorrt._pywrap_py_utils"
 _FRAMEWORK = "tensorflow.python.framework"
-_IS_ENABLED = Name(f"{_UTILITIES}:is_tensorrt_enabled", _ENGINES)
-_LINKED_VERSION = Name(f"{_UTILITIES}:get_linked_tensorrt_version", _ENGINES)
+_IS_ENABLED = Name(f"{tf_trt_segmenter.UTILITIES}:is_tensorrt_enabled", _ENGINES)
+_LINKED_VERSION = tf_trt_segmenter.LINKED_VERSION
 _READ_ONLY = Name(
     f"{_FRAMEWORK}.auto_control_deps_utils:get_read_only_resource_input_indices_graph", _FREEZING
 )

@@ -30,6 +30,8 @@ _SEGMENTING = "Partitioning a graph with TF-TRT"
 OP_DEFINITION = Name("tensorflow.python.framework.op_def_registry:get", _SEGMENTING)
 _PARAMETERS = Name(f"{CONVERT}:TrtConversionParams", _SEGMENTING)
 _REWRITER = Name(f"{CONVERT}:_get_tensorrt_rewriter_config", _SEGMENTING)
+UTILITIES = "tensorflow.compiler.tf2tensorrt._pywrap_py_utils"
+LINKED_VERSION = Name(f"{UTILITIES}:get_linked_tensorrt_version", "Building TensorRT engines")
 _OPTIMIZE = Name("tensorflow.python.grappler.tf_optimizer:OptimizeGraph", _SEGMENTING)
 
 # Nodes that compute nothing.
@@ -37,6 +39,7 @@ STRUCTURAL = frozenset({"Const", "Identity", "IdentityN", "NoOp", "Placeholder"}
 ENGINE = "TRTEngineOp"
 
 _EXCLUDED = "excluded by segmenter option"
+_UNKNOWN_SIZES = "dynamic non-batch dimensions"
 _environment_lock = threading.RLock()
 
 
@@ -74,17 +77,32 @@ def segment(
     kinds -= {function.signature.name for function in functions}
     if unknown := sorted(kind for kind in kinds if OP_DEFINITION.require()(kind) is None):
         raise ValueError(f"TensorFlow {tf.__version__} does not have the op {', '.join(unknown)}")
-    converted = _optimized(graph, ends, _config(settings))
+    left_out = _unfit_for_static_engines(graph, ends, settings) if _is_static(settings) else {}
+    converted = _optimized(graph, [*ends, *left_out], _config(settings))
     outside = [node for node in converted.node if node.op not in {*STRUCTURAL, ENGINE}]
-    return converted, _reasons(graph, ends, settings, outside) if explain and outside else {}
+    reasons = _reasons(graph, ends, settings, outside) if explain and outside else {}
+    return converted, {**reasons, **left_out}
 
 
-def _config(settings: dict[str, Any]) -> Any:
+def _is_static(settings: dict[str, Any]) -> bool:
+    return bool(settings.get("max_batch_size"))
+
+
+def _unfit_for_static_engines(
+    graph: Any, ends: Sequence[str], settings: dict[str, Any]
+) -> dict[str, str]:
+    """A static engine is built as it is found, on a GPU. Without these nodes, dynamic ones match."""
+    nodes = [node for node in graph.node if node.input]
+    reasons = _reasons(graph, ends, settings, nodes)
+    return {name: reason for name, reason in reasons.items() if _UNKNOWN_SIZES in reason}
+
+
+def _config(settings: dict[str, Any], is_probe: bool = False) -> Any:
     """What `TrtGraphConverterV2._run_conversion` gives to grappler."""
     parameters = _PARAMETERS.require()(
         precision_mode=settings["precision"],
         minimum_segment_size=settings["minimum_segment_size"],
-        use_calibration=settings["precision"] == "INT8",
+        use_calibration=settings["precision"] == "INT8" and settings.get("calibrate", True),
     )
     config = tf.compat.v1.ConfigProto()
     config.graph_options.rewrite_options.CopyFrom(
@@ -95,6 +113,10 @@ def _config(settings: dict[str, Any]) -> Any:
             use_implicit_batch=not settings["dynamic_shape"],
         )
     )
+    for optimizer in config.graph_options.rewrite_options.custom_optimizers:
+        if optimizer.name == "TensorRTOptimizer" and _is_static(settings):
+            optimizer.parameter_map["is_dynamic_op"].b = not is_probe
+            optimizer.parameter_map["max_batch_size"].i = settings["max_batch_size"]
     config.graph_options.rewrite_options.fail_on_optimizer_errors = True
     return config
 
@@ -117,7 +139,8 @@ def _reasons(
         before = _config(settings)
         del before.graph_options.rewrite_options.custom_optimizers[:]
         graph = _optimized(graph, ends, before)
-    probe = _config({**settings, "simplify": False, "minimum_segment_size": len(graph.node) + 1})
+    no_engines = {"simplify": False, "minimum_segment_size": 2 * len(graph.node) + 1}
+    probe = _config({**settings, **no_engines}, is_probe=True)
     present = {node.name for node in graph.node}
     undecided: dict[str, list[list[str]]] = {}
     for node in outside:
@@ -166,9 +189,13 @@ def serve() -> None:
                 raise ValueError(f"its TensorFlow {tf.__version__} was built without TF-TRT")
             graph = tf.compat.v1.GraphDef.FromString((folder / "graph.pb").read_bytes())
             request = json.loads((folder / "request.json").read_text())
-            converted, reasons = segment(graph, **request)
+            with contextlib.ExitStack() as switches:
+                for name, value in request.pop("switches", {}).items():
+                    switches.enter_context(environment(name, value))
+                converted, reasons = segment(graph, **request)
             (folder / "converted.pb").write_bytes(converted.SerializeToString())
             answer: dict[str, Any] = {"reasons": reasons, "version": tf.__version__}
+            answer["tensorrt"] = LINKED_VERSION.require()()
         except Exception as error:
             answer = {"error": str(error) or type(error).__name__}
         (folder / "partial.json").write_text(json.dumps(answer))

@@ -2,7 +2,9 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +19,9 @@ from tf_flowext._src.storage.size import Size
 
 # The functions behind a blob's operators. The ops, which are built on blobs, fill this in.
 OPERATORS: dict[str, Callable[..., Any]] = {}
+# Is shown each shape that is read and the code that reads it, and gives what the reader gets.
+ShapeWatcher = Callable[[Size, FrameType], Size]
+SHAPE_WATCHER = tracing.Slot[ShapeWatcher | None](lambda: None)
 
 
 class Twin(NamedTuple):
@@ -103,7 +108,9 @@ class Blob:
     def shape(self) -> Size:
         """The logical shape. For a dynamic blob it is the declared one, which is the largest."""
         pairs = zip(self.dims, self._value.bound or self.dims, strict=True)
-        return Size(bound if size is None else size for size, bound in pairs)
+        shape = Size(bound if size is None else size for size, bound in pairs)
+        watcher = self._trace[SHAPE_WATCHER]
+        return watcher(shape, sys._getframe(1)) if watcher else shape
 
     @property
     def dtype(self) -> tf.DType:
