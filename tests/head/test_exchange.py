@@ -61,3 +61,30 @@ def test_a_softmax_over_three_shards_has_the_gradients_of_the_whole(mode, is_sha
     np.testing.assert_allclose(sum(losses), weights @ (np.log(powers.sum(1)) + x[:, 0]))
     np.testing.assert_allclose(np.vstack(d_x), d_logits @ flat + np.outer(weights, [1, 0, 0, 0]))
     np.testing.assert_allclose(np.vstack(d_centers), d_logits.T @ x)
+
+
+class Counting(tf.distribute.ReductionToOneDevice):
+    """Notes the shapes in each all-reduce of a strategy."""
+
+    def __init__(self):
+        super().__init__()
+        self.rounds = []
+
+    def batch_reduce_implementation(self, reduce_op, pairs, options):
+        self.rounds.append([tuple(value.values[0].shape) for value, _ in pairs])
+        return super().batch_reduce_implementation(reduce_op, pairs, options)
+
+
+def test_a_step_of_fit_takes_three_rounds_besides_the_backbone_s():
+    counting = Counting()
+    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"], counting)
+    with strategy.scope():
+        made = support.model("sgd")
+        made.optimizer.build(made.trainable_variables)
+    x, y = (tf.constant(each) for each in support.batch(4))
+    step = tf.function(lambda: strategy.run(made.train_step, ((x, y, x[:, 0]),)), autograph=False)
+    step.get_concrete_function()
+    # The embeddings with a label's three digits and a weight; two scores; the embeddings' gradient.
+    kernel, features = (support.INPUTS, support.FEATURES), support.FEATURES
+    expected = [[(8, features + 4)], [(16, 2)], [(8, features)], [kernel, (features,)]]
+    assert counting.rounds == expected

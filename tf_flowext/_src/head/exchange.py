@@ -8,6 +8,7 @@ rounds, `shared` and `combined`, and a backward pass one for `shared` and one fo
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.head import packing
@@ -42,21 +43,9 @@ class Exchange:
         """A part of `shared`'s `x`, for a term that every replica computes alike."""
         return x
 
-    def joined(self, x: tf.Tensor) -> tf.Tensor:
-        """The global batch's values from the caller's, with no gradient."""
-        return x
-
-    def gathered(self, x: tf.Tensor) -> tf.Tensor:
-        """The global batch's values from the caller's, with the gradient of every caller's loss."""
-        return x
-
     def summed(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         """The sum over all shards, from the values of the caller's."""
         return tf.add_n(parts)
-
-    def merged(self, parts: Sequence[Scores]) -> Scores:
-        """The scores of the caller's examples over all classes, from those of its shards."""
-        return class_scores.merge(parts)
 
 
 class PlacementExchange(Exchange):
@@ -75,7 +64,6 @@ class ReplicaExchange(Exchange):
     def __init__(self, replicas: Replicas, labels: tf.Tensor) -> None:
         self._replicas, self._id = replicas, replicas.current()
         self._place, self._batch = replicas.place_of(labels), labels.shape[:1]
-        self._examples = slice(self._place.before, self._place.before + self._place.size)
 
     def shared(self, x: tf.Tensor, *extras: tf.Tensor) -> list[tf.Tensor]:
         own = [x, *extras]
@@ -97,13 +85,14 @@ class ReplicaExchange(Exchange):
         size = tf.shape(part.others)[0] if size is None else size
         place = Place(self._id * size, size, (count - 1 - self._id) * size)
         joined = self._joined(list(fields.values()), place, part.others.dtype)
-        each = [
-            part._replace(**dict(zip(fields, values, strict=True)))
-            for values in zip(*(tf.split(x, count) for x in joined), strict=True)
-        ]
-        # Every replica has the whole gradient of the merged scores, and needs only its shard's part.
-        each[self._id] = part
-        return class_scores.merge(each)
+
+        def stacked(own: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+            # Every replica has the merged scores' whole gradient, and needs only its shard's part.
+            is_own = np.reshape(np.arange(count) == self._id, [count, *[1] * own.shape.rank])
+            return tf.where(is_own, own, tf.reshape(rows, [count, size, *own.shape[1:]]))
+
+        stacks = map(stacked, fields.values(), joined)
+        return class_scores.merge_stacked(**dict(zip(fields, stacks, strict=True)))
 
     def own(self, x: tf.Tensor) -> tf.Tensor:
         @custom_gradient
@@ -128,35 +117,8 @@ class ReplicaExchange(Exchange):
         matrix = packing.packed([tf.stop_gradient(x) for x in own], dtype)
         return packing.unpacked(self._replicas.total(place.padded(matrix)), own)
 
-    def joined(self, x: tf.Tensor) -> tf.Tensor:
-        return self._replicas.joined(x)
-
-    def gathered(self, x: tf.Tensor) -> tf.Tensor:
-        return self._gathered(x, self._examples)
-
     def summed(self, parts: Sequence[tf.Tensor]) -> tf.Tensor:
         return self._replicas.total(tf.add_n(parts))
-
-    def merged(self, parts: Sequence[Scores]) -> Scores:
-        ((others, target, ranks, *_),) = parts
-        pairs = self._gathered(tf.stack([others, target])[None], slice(self._id, self._id + 1))
-        scores = class_scores.merge_stacked(*tf.unstack(pairs[:, :, self._examples], 2, axis=1))
-        if ranks is None:
-            return scores
-        return scores._replace(ranks=self._replicas.total(ranks)[self._examples])
-
-    def _gathered(self, x: tf.Tensor, own: slice) -> tf.Tensor:
-        """Every replica's `x` along axis 0, of which this one's is the part `own`."""
-
-        @custom_gradient
-        def gather(part: tf.Tensor) -> Any:
-            def gradient(upstream: Any) -> tf.Tensor:
-                total = self._replicas.total(tf.convert_to_tensor(upstream))
-                return tf.ensure_shape(total[own], x.shape)
-
-            return self._replicas.joined(part), gradient
-
-        return gather(x)
 
 
 def share_of(loss: tf.Tensor, replicas: Replicas) -> tf.Tensor:

@@ -173,7 +173,8 @@ class PartialFCModel(Saving):
     def _loss_of(self, x: Any, batch: Data, *, training: bool) -> tf.Tensor:
         takes_mode = "training" in inspect.signature(self.compute_loss).parameters
         mode = {"training": training} if takes_mode else {}
-        with self._parts.compiled.leaving_the_total():
+        is_stock = type(self).compute_loss is PartialFCModel.compute_loss
+        with self._parts.compiled.leaving_the_total(is_final=is_stock):
             return self.compute_loss(x, *batch, **mode)
 
     def _end_step(self, x: Any, batch: Data, total: tf.Tensor) -> dict[str, tf.Tensor]:

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.head import calling
+from tf_flowext._src.head import calling, exchange
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head.layer import PartialFC
 from tf_flowext._src.keras.head.metrics import OP, Accuracies, Mean
@@ -24,10 +24,16 @@ class Data(NamedTuple):
 
 
 class _Scored(NamedTuple):
-    """One head's result on this replica's examples. `count` is the global batch's labels."""
+    """One head's result: this replica's `share` of the loss, and values of the global batch.
+
+    Attributes:
+        count: The labels that are not -1.
+        size: The examples, or None if each has a sequence of labels.
+    """
 
     share: tf.Tensor
     count: tf.Tensor
+    size: tf.Tensor | None
     ranks: tf.Tensor | None
     weights: tf.Tensor
 
@@ -77,7 +83,7 @@ class Objective:
             task.compile("sgd", losses.get(name), metrics=lists[0], weighted_metrics=lists[1])
         # By replica: what `loss` leaves for the same step's metrics, and who records the total.
         self._pending: dict[int, dict[str, _Scored]] = {}
-        self._leaving_the_total: set[int] = set()
+        self._leaving_the_total: dict[int, bool] = {}
 
     @property
     def means(self) -> list[Mean]:
@@ -108,14 +114,15 @@ class Objective:
         """The weighted sum of the tasks' losses, with the layers' `penalties`."""
         scored = {name: self._score(name, data, training) for name in self._heads}
         shares = {name: each.share for name, each in scored.items()}
-        dtype, (own, size) = next(iter(shares.values())).dtype, self._batch_sizes(data)
+        dtype = next(iter(shares.values())).dtype
+        own, size = self._batch_sizes(data, scored)
         for name in self._losses:
             if name in self._ordinary:
                 shares[name] = tf.cast(
                     self._ordinary[name].compute_loss(None, *self._of(name, data)), dtype
                 )
             count = scored[name].count if name in scored else size
-            self._losses[name].add(self._replicas.total(shares[name]), count)
+            self._add(self._losses[name], shares[name], count)
         total = tf.add_n([self._weights.get(name, 1.0) * share for name, share in shares.items()])
         for penalty in penalties:
             total += tf.reduce_sum(tf.cast(penalty, dtype)) * tf.cast(
@@ -127,20 +134,29 @@ class Objective:
         return total
 
     @contextlib.contextmanager
-    def leaving_the_total(self) -> Iterator[None]:
-        """Keeps `loss` from recording its total, for a caller who records an override's."""
+    def leaving_the_total(self, *, is_final: bool) -> Iterator[None]:
+        """Keeps `loss` from recording its total, for a caller who records an override's.
+
+        Args:
+            is_final: Whether the total is trained as it is. Each example's weight in the gradient is
+                then known beforehand, which saves the replicas a round.
+        """
         replica = self._replicas.current()
-        self._leaving_the_total.add(replica)
+        self._leaving_the_total[replica] = is_final
         try:
             yield
         finally:
-            self._leaving_the_total.remove(replica)
+            del self._leaving_the_total[replica]
 
     def record_loss(self, data: Data, total: tf.Tensor) -> None:
         """Adds a step's loss."""
-        only = self._pending.get(self._replicas.current(), {}).get(ONLY)
-        count = only.count if only else self._batch_sizes(data)[1]
-        self._loss.add(self._replicas.total(tf.reduce_sum(total)), count)
+        scored = self._pending.get(self._replicas.current(), {})
+        count = scored[ONLY].count if ONLY in scored else self._batch_sizes(data, scored)[1]
+        self._add(self._loss, tf.reduce_sum(total), count)
+
+    def _add(self, mean: Mean, share: tf.Tensor, count: tf.Tensor) -> None:
+        # Keras averages a mean over the replicas when it is read, so they need not sum their shares.
+        mean.add(tf.stop_gradient(share) * self._replicas.count, count)
 
     def record_metrics(self, data: Data) -> None:
         """Adds a step's metrics. A head that `loss` has not just scored is scored now."""
@@ -172,6 +188,9 @@ class Objective:
         embeddings, labels = calling.checked(head._state, y_pred, y)
         if labels.shape.rank > 1:
             labels = tf.where(base.mask_of(y_pred), labels, tf.constant(-1, labels.dtype))
+        weights = base.example_weights(
+            OP, 1 if sample_weight is None else sample_weight, labels, embeddings.dtype
+        )
         outcome = calling.call(
             head._state,
             embeddings,
@@ -179,16 +198,21 @@ class Objective:
             training=training,
             trainable=head.trainable,
             with_ranks=bool(self._accuracies[name].means),
+            weights=weights,
         )
-        dtype = outcome.losses.dtype
-        weights = base.example_weights(
-            OP, 1 if sample_weight is None else sample_weight, labels, dtype
-        )
-        count = tf.math.count_nonzero(tf.not_equal(outcome.all_labels, -1), dtype=dtype)
-        share = tf.math.divide_no_nan(tf.reduce_sum(outcome.losses * weights), count)
-        return _Scored(share, count, outcome.ranks, weights)
+        count = tf.math.count_nonzero(tf.not_equal(outcome.all_labels, -1), dtype=weights.dtype)
+        if self._leaving_the_total.get(self._replicas.current()):
+            whole = tf.reduce_sum(outcome.all_losses * outcome.all_weights)
+            total = exchange.share_of(whole, self._replicas)
+        else:
+            total = tf.reduce_sum(outcome.losses * weights)
+        size = tf.size(outcome.all_labels) if labels.shape.rank == 1 else None
+        share = tf.math.divide_no_nan(total, count)
+        return _Scored(share, count, size, outcome.all_ranks, outcome.all_weights)
 
-    def _batch_sizes(self, data: Data) -> tuple[tf.Tensor, tf.Tensor]:
+    def _batch_sizes(self, data: Data, scored: Mapping[str, _Scored]) -> list[tf.Tensor]:
         """The examples of this replica and of all, as floats."""
-        own = tf.cast(tf.shape(tf.nest.flatten(data.y_pred)[0])[0], tf.float32)
-        return own, self._replicas.total(own)
+        outputs = tf.nest.flatten(data.y_pred)[0]
+        known = [each.size for each in scored.values() if each.size is not None]
+        size = known[0] if known else sum(self._replicas.place_of(outputs))
+        return [tf.cast(count, tf.float32) for count in (tf.shape(outputs)[0], size)]
