@@ -136,9 +136,7 @@ class State:
                     norm_statistics=small_variable(self.config.first_margin_state, self.dtype),
                     hyperparameters=small_variable(self.config.hyperparameters.flat(), self.dtype),
                     bad_label=small_variable(-1),
-                )
-                shards[replica].usage = (
-                    tf_seams.plain_variable(tf.zeros(sizes[:2])) if len(shape) == 3 else None
+                    usage=tf_seams.plain_variable(tf.zeros(sizes[:2])) if len(shape) == 3 else None,
                 )
         self.features, self.shards = features, shards
         self.variables += [shard.centers for shard in shards.values()]

@@ -237,21 +237,3 @@ def restore(state: State, stored: Any) -> None:
             shard.key.assign(counters[0])
             shard.draws.assign(counters[1])
             shard.norm_statistics.assign(tf.constant(statistics, state.dtype))
-
-
-def entries(state: State) -> Iterator[tuple[str, tf.Tensor]]:
-    """One at a time, so that a writer need hold only one whole array."""
-    nothing, shard = tf.zeros([0], state.dtype), state.first if state.shards else None
-    slot_names, counters = list(state.slots.names), [tf.zeros([], tf.int64)] * 3
-    if shard:
-        counters = [shard.key, shard.draws, state.slots.of(shard).updates]
-    yield "version", tf.constant(1, tf.int64)
-    yield "centers", state.table.read_value() if shard else nothing
-    yield "counters", tf.stack(counters)
-    yield "norm_statistics", shard.norm_statistics.read_value() if shard else nothing
-    yield "slot_names", tf.constant(list(",".join(slot_names).encode()), tf.uint8)
-    for index in range(3):
-        yield (
-            f"slot_{index}",
-            state.slot_table(slot_names[index]).read_value() if slot_names[index:] else nothing,
-        )

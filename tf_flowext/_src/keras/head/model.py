@@ -21,12 +21,13 @@ from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.outputs import ONLY, Outputs
 from tf_flowext._src.keras.head.parts import Parts
 from tf_flowext._src.keras.head.saving import Saving
+from tf_flowext._src.keras.head.workers import OnWorkers
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.tf_seams import custom_gradients
 
 
 @base.registered
-class PartialFCModel(Saving):
+class PartialFCModel(Saving, OnWorkers):
     """`fit(x, labels)` trains a backbone and its head, and `predict(x)` gives the embeddings.
 
     Example:

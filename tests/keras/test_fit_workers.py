@@ -1,0 +1,32 @@
+"""`fit` and saving under `MultiWorkerMirroredStrategy`, with two local processes."""
+
+import json
+
+import numpy as np
+import pytest
+
+from tests.keras import fit_workers_program as program
+from tests.placement.test_machines import isolated  # noqa: F401
+from tests.workers import run_isolated
+
+pytestmark = pytest.mark.thorough
+
+
+def test_two_workers_resume_after_a_kill_and_end_equal_to_one(isolated, tmp_path):  # noqa: F811
+    run_isolated(isolated, program.__name__, tmp_path, "fit")
+    figures, arrays = program.train(program.make())
+    for index in range(2):
+        assert json.loads((tmp_path / f"{index}.json").read_text()) == pytest.approx(figures, 1e-4)
+        for found, expected in zip(
+            np.load(tmp_path / f"{index}.npz").values(), arrays, strict=True
+        ):
+            np.testing.assert_allclose(found, expected, atol=2e-4)
+
+
+def test_saving_and_loading_add_a_fixed_block_to_a_worker_s_memory(isolated, tmp_path):  # noqa: F811
+    run_isolated(isolated, program.__name__, tmp_path, "memory")
+    for index in range(2):
+        megabytes = json.loads((tmp_path / f"{index}.json").read_text())
+        print(megabytes)
+        share = megabytes.pop("share")
+        assert len(megabytes) == 3 and max(megabytes.values()) < 0.25 * share + 256
