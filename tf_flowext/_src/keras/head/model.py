@@ -14,20 +14,20 @@ from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head import inputs, step
+from tf_flowext._src.keras.head.classifier import Classifier
 from tf_flowext._src.keras.head.layer import PartialFC
 from tf_flowext._src.keras.head.metrics import OP
 from tf_flowext._src.keras.head.objective import Data, Objective
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.keras.head.outputs import ONLY, Outputs
 from tf_flowext._src.keras.head.parts import Parts
-from tf_flowext._src.keras.head.saving import Saving
 from tf_flowext._src.keras.head.workers import OnWorkers
 from tf_flowext._src.native import dispatch
 from tf_flowext._src.tf_seams import custom_gradients
 
 
 @base.registered
-class PartialFCModel(Saving, OnWorkers):
+class PartialFCModel(Classifier, OnWorkers):
     """`fit(x, labels)` trains a backbone and its head, and `predict(x)` gives the embeddings.
 
     Example:
