@@ -1,4 +1,4 @@
-"""Times each workload beside its peers, and prints the tables. A whole run also writes the docs.
+"""Times each workload beside its peers, and prints the tables. A whole group also writes the docs.
 
 Run it while the machine is otherwise idle. The largest matches need 22 GB of memory.
 """
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks import recordio, report, turns
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import GROUPS, WORKLOADS, Workload
 
 
 def play(work: Workload, pattern: str, warm_up: int) -> Iterator[tuple[str, report.Result]]:
@@ -38,6 +38,7 @@ def play(work: Workload, pattern: str, warm_up: int) -> Iterator[tuple[str, repo
 def main() -> None:
     """The command line."""
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--group", choices=GROUPS, help="run this group, and not both")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, help="run these workloads")
     parser.add_argument("--against", default="", help="a regular expression for the contestants")
     parser.add_argument("--warm-up", type=int, default=2, help="turns before the first timed one")
@@ -45,7 +46,7 @@ def main() -> None:
     hardware = report.machine()
     results: dict[str, dict[str, report.Result]] = {}
     try:
-        for key in options.only or WORKLOADS:
+        for key in options.only or GROUPS.get(options.group, WORKLOADS):
             for name, result in play(WORKLOADS[key], options.against, options.warm_up):
                 print(f"{key}, {name}: {result}", file=sys.stderr, flush=True)
                 results.setdefault(key, {})[name] = result
@@ -55,7 +56,8 @@ def main() -> None:
         print(report.tables(results, hardware))
     if not options.only and not options.against:
         report.write_docs(results, hardware)
-        recordio.main()
+        if "recordio" in results:
+            recordio.main()
 
 
 if __name__ == "__main__":

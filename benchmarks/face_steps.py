@@ -4,9 +4,7 @@ That is ArcFace, momentum with decay on every weight, and a clipped norm of the 
 Each contestant imports its own framework, and no other.
 """
 
-import ctypes
 import dataclasses
-import platform
 from typing import Any
 
 import numpy as np
@@ -15,8 +13,6 @@ from benchmarks import head_steps
 from benchmarks.head_steps import DECAY, MARGIN, MOMENTUM, RATE, SCALE, Step
 
 _SIDE, _CLIP = 112, 5.0
-# Options of glibc's `mallopt`.
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +50,11 @@ def pytorch(work: Workload, channels_last: bool, by_rows: bool) -> Step:
     """The same in PyTorch, with its fused optimizer. `by_rows` is as in `head_steps.pytorch`."""
     import torch
 
-    # TensorFlow flushes denormals and keeps freed memory. Without the same, PyTorch takes twice as long.
-    torch.set_flush_denormal(True)
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_MMAP_MAX, 0)
-        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, -1)
+    train_head = head_steps.pytorch_head(work.head, by_rows)
     layout = torch.channels_last if channels_last else torch.contiguous_format
     network = _torch_network(work.backbone, work.head.features).to(memory_format=layout)
     weights = [weight for weight in network.parameters() if weight.requires_grad]
     optimizer = torch.optim.SGD(weights, RATE, MOMENTUM, weight_decay=DECAY, fused=True)
-    train_head = head_steps.pytorch_head(work.head, by_rows)
     images, labels = map(torch.from_numpy, work.data())
     images = images.permute(0, 3, 1, 2).contiguous(memory_format=layout)
 

@@ -4,8 +4,11 @@ Each computes the loss, the gradients of the embeddings and the centers, and an 
 centers with weight decay, by momentum or by Adam. Each imports its own framework, and no other.
 """
 
+import ctypes
 import dataclasses
+import platform
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +16,8 @@ import numpy as np
 SCALE, MARGIN = 64.0, 0.5
 RATE, MOMENTUM, DECAY, ADAM_RATE = 0.1, 0.9, 5e-4, 1e-3
 _LIMIT = 1 - 1e-7
+# Options of glibc's `mallopt`.
+_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 Step = Callable[[], Any]
 
@@ -38,19 +43,22 @@ class Workload:
         return embeddings, random.integers(self.classes, size=self.batch)
 
 
-def flow_job(work: Workload, implementation: str) -> Step:
+def flow_job(work: Workload, implementation: str, xla: bool = False, **options: Any) -> Step:
     """`layers.partial_fc`. The embeddings are a variable, so that their gradient is needed."""
     import tf_flowext as flow
 
     embeddings, labels = work.data()
 
-    @flow.global_function("train")
+    config = flow.FunctionConfig()
+    config.use_xla_jit(xla)
+
+    @flow.global_function("train", config)
     def train(targets: Any = flow.FixedTensorDef(labels.shape, flow.int64)) -> flow.typing.Numpy:
         first = flow.constant_initializer(embeddings)
         x = flow.get_variable("embeddings", embeddings.shape, initializer=first)
         with flow.ops.implementation(implementation):
             loss = flow.layers.partial_fc(
-                x, targets, work.classes, work.sample_rate, SCALE, m2=MARGIN
+                x, targets, work.classes, work.sample_rate, SCALE, m2=MARGIN, **options
             )
         if work.adam:
             flow.optimizer.AdamW(ADAM_RATE, weight_decay=DECAY).minimize(loss)
@@ -69,21 +77,49 @@ def _keras_optimizer(work: Workload) -> Any:
     return keras.optimizers.SGD(RATE, MOMENTUM, weight_decay=DECAY)
 
 
-def keras_model(work: Workload, accuracy: bool) -> Step:
-    """`keras.PartialFCModel`, over a small backbone so that the embeddings' gradient is needed."""
+def keras_model(work: Workload, accuracy: bool = False, margin: str = "", **options: Any) -> Step:
+    """`keras.PartialFCModel`, over a small backbone so that the embeddings' gradient is needed.
+
+    Args:
+        margin: The name of a class in `tf_flowext.margins`, or none for the head's own ArcFace.
+    """
     import keras
 
+    from tf_flowext import margins
     from tf_flowext.keras import PartialFC, PartialFCModel
 
     backbone = keras.Sequential([keras.Input((work.features,)), keras.layers.LayerNormalization()])
-    model = PartialFCModel(backbone, PartialFC(work.classes, work.sample_rate, SCALE, m2=MARGIN))
+    options |= {"margin": getattr(margins, margin)()} if margin else {"m2": MARGIN}
+    model = PartialFCModel(backbone, PartialFC(work.classes, work.sample_rate, SCALE, **options))
     model.compile(_keras_optimizer(work), metrics=["accuracy"] if accuracy else None)
     embeddings, labels = work.data()
     return lambda: model.train_on_batch(embeddings, labels)
 
 
-def keras_ops(work: Workload, xla: bool) -> Step:
-    """Stock TensorFlow ops and a Keras optimizer."""
+def top_k(work: Workload) -> Step:
+    """The five nearest classes of each embedding."""
+    import tensorflow as tf
+
+    import tf_flowext
+
+    head, embeddings = tf_flowext.PartialFC(work.classes), tf.constant(work.data()[0])
+    head.build(embeddings.shape)
+    return lambda: head.top_k(embeddings, 5)[1].numpy()
+
+
+def one_product(work: Workload, framework: str) -> Step:
+    """The embeddings times the centers, and nothing else. NumPy reuses its result's buffer."""
+    embeddings, _ = work.data()
+    centers = np.random.default_rng(1).standard_normal((work.classes, work.features), np.float32)
+    if framework == "numpy":
+        return partial(np.matmul, embeddings, centers.T, out=embeddings @ centers.T)
+    import tensorflow as tf
+
+    return partial(tf.matmul, tf.constant(embeddings), tf.constant(centers), transpose_b=True)
+
+
+def keras_ops(work: Workload, xla: bool, products: str = "float32") -> Step:
+    """Stock TensorFlow ops and a Keras optimizer. `products` is the type of the matrix products."""
     import keras
     import tensorflow as tf
 
@@ -98,8 +134,8 @@ def keras_ops(work: Workload, xla: bool) -> Step:
             priority = forced + tf.random.uniform([work.classes])
             chosen = tf.sort(tf.math.top_k(priority, work.sampled).indices)
             used, labels = tf.gather(used, chosen), tf.searchsorted(chosen, labels)
-        units = [tf.math.l2_normalize(rows, axis=1) for rows in (embeddings, used)]
-        cosines = tf.matmul(*units, transpose_b=True)
+        units = [tf.cast(tf.math.l2_normalize(x, axis=1), products) for x in (embeddings, used)]
+        cosines = tf.cast(tf.matmul(*units, transpose_b=True), tf.float32)
         target = tf.gather(cosines, labels, batch_dims=1)
         penalised = tf.cos(tf.acos(tf.clip_by_value(target, -_LIMIT, _LIMIT)) + MARGIN)
         cosines += tf.one_hot(labels, work.sampled) * (penalised - target)[:, None]
@@ -121,21 +157,28 @@ def keras_ops(work: Workload, xla: bool) -> Step:
     return lambda: train(*inputs)[0].numpy()
 
 
-def pytorch(work: Workload, by_rows: bool) -> Step:
+def pytorch(work: Workload, by_rows: bool, autocast: bool = False) -> Step:
     """PyTorch with its stock optimizer, or updating the sampled rows by hand as InsightFace does."""
     import torch
 
-    train = pytorch_head(work, by_rows)
+    train = pytorch_head(work, by_rows, autocast)
     embeddings, labels = map(torch.from_numpy, work.data())
     embeddings.requires_grad_()
     return lambda: train(embeddings, labels)
 
 
-def pytorch_head(work: Workload, by_rows: bool) -> Callable[[Any, Any], float]:
+def pytorch_head(
+    work: Workload, by_rows: bool, autocast: bool = False
+) -> Callable[[Any, Any], float]:
     """A function of embeddings and labels that backpropagates their loss and updates the centers."""
     import torch
     from torch.nn import functional
 
+    # TensorFlow flushes denormals and keeps freed memory. Without the same, PyTorch takes twice as long.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, -1)
     centers = torch.empty(work.classes, work.features).normal_(std=0.01).requires_grad_(not by_rows)
     velocity = torch.zeros_like(centers) if by_rows else None
     optimizer = (
@@ -150,7 +193,9 @@ def pytorch_head(work: Workload, by_rows: bool) -> Callable[[Any, Any], float]:
             priority = torch.rand(work.classes).index_fill_(0, labels, 2)
             chosen = priority.topk(work.sampled).indices.sort().values
             used, targets = centers[chosen].requires_grad_(), torch.searchsorted(chosen, labels)
-        cosines = functional.normalize(embeddings) @ functional.normalize(used).T
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            cosines = functional.normalize(embeddings) @ functional.normalize(used).T
+        cosines = cosines.float()
         cells = (torch.arange(work.batch), targets)
         cosines[cells] = (cosines[cells].clamp(-_LIMIT, _LIMIT).acos() + MARGIN).cos()
         loss = functional.cross_entropy(SCALE * cosines, targets)

@@ -4,15 +4,15 @@ import importlib.metadata
 import os
 import platform
 import re
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.turns import Contestant
-from benchmarks.workloads import IN_KERAS, WORKLOADS, Workload
+from benchmarks.workloads import GROUPS, WORKLOADS, Workload
 
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
-_TABLES = re.compile(r"(?<=<!-- make bench: start -->\n).*(?=<!-- make bench: end -->)", re.DOTALL)
 
 
 class Result(NamedTuple):
@@ -22,6 +22,16 @@ class Result(NamedTuple):
     megabytes: int
     our_seconds: float
     our_megabytes: int
+    ratio: float
+
+
+class Compared(NamedTuple):
+    """A route through tf_flowext and its fastest rival. `ratio` is the rival's time over ours."""
+
+    ours: Contestant
+    result: Result
+    rival: Contestant
+    rival_seconds: float
     ratio: float
 
 
@@ -43,17 +53,12 @@ def machine() -> str:
 
 
 def tables(results: Results, hardware: str) -> str:
-    """The goals, and then every contestant."""
-    goals: list[Sequence[str]] = []
-    for key, matches in results.items():
-        work = WORKLOADS[key]
-        goals += _goal_rows(work.title, work, matches)
-        if model := matches.get(IN_KERAS):
-            rebased = {
-                name: Result(*result[:2], *model[:2], result.ratio / model.ratio)
-                for name, result in matches.items()
-            }
-            goals += _goal_rows(f"The same in {IN_KERAS}", work, rebased)
+    """The comparisons, and then every contestant."""
+    summary = [
+        (WORKLOADS[key].title if index == 0 else "", *_summary_cells(WORKLOADS[key], row))
+        for key in results
+        for index, row in enumerate(_compared(WORKLOADS[key], results[key]))
+    ]
     everyone = [
         (WORKLOADS[key].title if index == 0 else "", name, *_cells(result))
         for key in results
@@ -62,42 +67,43 @@ def tables(results: Results, hardware: str) -> str:
     return "\n".join(
         [
             f"{hardware}.\n",
-            _table(("Workload", "tf_flowext", "Against", "Measured", "Goal", "Met"), goals),
+            _table(("Workload", "Ours", "Time", "Peak MB", "Against", "Measured"), summary),
             "<details><summary>Every contestant</summary>\n",
-            _table(("Workload", "Contestant", "Time", "Over tf_flowext's", "Peak MB"), everyone),
+            _table(("Workload", "Contestant", "Time", "Over our first row's", "Peak MB"), everyone),
             "</details>\n",
         ]
     )
 
 
 def write_docs(results: Results, hardware: str) -> None:
-    """Replaces the page's tables, and the chart beside it."""
-    PAGE.write_text(_TABLES.sub(lambda _: tables(results, hardware), PAGE.read_text()))
-    _chart(results, hardware, PAGE.with_name("speed.svg"))
+    """Replaces the page's tables for each group that ran, and the head's chart beside it."""
+    for name, group in GROUPS.items():
+        if own := {key: results[key] for key in group if key in results}:
+            before, start, rest = PAGE.read_text().partition(f"<!-- make bench: {name} -->\n")
+            after = rest[rest.index("<!-- make bench: end -->") :]
+            PAGE.write_text(before + start + tables(own, hardware) + after)
+            if name == "head":
+                _chart(own, hardware, PAGE.with_name("speed.svg"))
 
 
-def _fastest(among: Iterable[Contestant], results: Mapping[str, Result]) -> str | None:
-    names = [contestant.name for contestant in among if contestant.name in results]
-    return min(names, key=lambda name: results[name].ratio, default=None)
+def _compared(work: Workload, matches: Mapping[str, Result]) -> Iterator[Compared]:
+    """The workload's comparisons, of those contestants that ran."""
+    seconds = statistics.median(result.our_seconds for result in matches.values())
+    peak = max(result.our_megabytes for result in matches.values())
+    results = {work.ours.name: Result(seconds, peak, seconds, peak, 1), **matches}
+    for ours, against in work.comparisons:
+        rivals = [each for each in against if each.name in results]
+        if rivals and ours.name in results:
+            rival = min(rivals, key=lambda each: results[each.name].ratio)
+            own, theirs = results[ours.name], results[rival.name]
+            yield Compared(ours, own, rival, theirs.seconds, theirs.ratio / own.ratio)
 
 
-def _goal_rows(
-    title: str, work: Workload, results: Mapping[str, Result]
-) -> Iterator[Sequence[str]]:
-    for goal in work.goals:
-        if name := _fastest(goal.against, results):
-            result = results[name]
-            share = 1 / result.ratio
-            if goal.against is work.peers:
-                figures = (f"{result.ratio:.2f} times as fast", f"{1 / goal.share:g}")
-            else:
-                figures = (f"{share:.2f} of its time", f"{goal.share:g}")
-            times = (_time(result.our_seconds), f"{name}: {_time(result.seconds)}")
-            yield (title, *times, *figures, "yes" if share <= goal.share else "no")
-    if work.megabytes and results:
-        peak = max(result.our_megabytes for result in results.values())
-        is_met = "yes" if peak < work.megabytes else "no"
-        yield (title, "", "Peak memory", f"{peak:,} MB", f"{work.megabytes:,}", is_met)
+def _summary_cells(work: Workload, row: Compared) -> tuple[str, ...]:
+    is_faster = row.rival in work.peers and row.ratio >= 1
+    measured = f"{row.ratio:.2f} times as fast" if is_faster else f"{1 / row.ratio:.2f} of its time"
+    ours = row.ours.name, _time(row.result.seconds), f"{row.result.megabytes:,}"
+    return *ours, f"{row.rival.name}: {_time(row.rival_seconds)}", measured
 
 
 def _cells(result: Result) -> tuple[str, ...]:
@@ -116,19 +122,21 @@ def _chart(results: Results, hardware: str, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    best = {key: _fastest(WORKLOADS[key].peers, results[key]) for key in results}
     bars = [
-        (WORKLOADS[key].title, name, results[key][name].ratio) for key, name in best.items() if name
+        (f"{WORKLOADS[key].title}: {row.ours.name}", row.rival.name, row.ratio)
+        for key in results
+        for row in _compared(WORKLOADS[key], results[key])
+        if row.rival in WORKLOADS[key].peers and "job" not in row.ours.name
     ]
     titles, names, ratios = zip(*bars, strict=True)
-    figure = Figure((8, 0.3 * len(bars) + 1.1), layout="constrained")
+    figure = Figure((10, 0.3 * len(bars) + 1.1), layout="constrained")
     axes = figure.subplots()
-    colors = ["#1f6fb2" if ratio >= 1 else "#9aa5ad" for ratio in ratios]
-    drawn = axes.barh([title.replace("`", "") for title in titles], ratios, color=colors, zorder=2)
+    colors = ["#9aa5ad" if title.endswith("exact") else "#1f6fb2" for title in titles]
+    drawn = axes.barh(titles, ratios, color=colors, zorder=2)
     labels = [f"{ratio:.2f}  ({name})" for name, ratio in zip(names, ratios, strict=True)]
     axes.bar_label(drawn, labels, padding=4, fontsize=8, backgroundcolor="white", zorder=1.5)
     axes.axvline(1, color="#666666", linewidth=0.8, zorder=1)
-    axes.set(xlim=(0, 1.5 * max(ratios)), xlabel="Times as fast as the fastest peer")
+    axes.set(xlim=(0, 1.8 * max(ratios)), xlabel="Times as fast as the fastest peer")
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.supxlabel(hardware, fontsize=7, color="#666666")

@@ -1,4 +1,4 @@
-"""What `make bench` runs, against whom, and the goal of each."""
+"""What `make bench` runs, and against whom."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,15 +9,13 @@ from benchmarks import data_steps, face_steps, head_chain, head_steps, job_steps
 from benchmarks.turns import Contestant
 
 OURS = "tf_flowext"
-# A yardstick of this name is held to its workload's goals too.
-IN_KERAS = "`PartialFCModel`"
 
 
-class Goal(NamedTuple):
-    """tf_flowext should take at most `share` of the time of the fastest of `against`."""
+class Comparison(NamedTuple):
+    """A row of the summary: one route through tf_flowext, against the fastest of some others."""
 
+    ours: Contestant
     against: Sequence[Contestant]
-    share: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +23,9 @@ class Workload:
     """A step, and the ways to take it.
 
     Attributes:
+        ours: Meets each of the others, whose ratios to each other go through it.
         peers: Other libraries.
         yardsticks: Floors, and other routes through tf_flowext.
-        megabytes: The goal for tf_flowext's peak memory.
         is_cold: Whether it times the build and the first step, not later steps.
     """
 
@@ -35,8 +33,7 @@ class Workload:
     ours: Contestant
     peers: Sequence[Contestant]
     yardsticks: Sequence[Contestant]
-    goals: Sequence[Goal]
-    megabytes: int | None = None
+    comparisons: Sequence[Comparison]
     is_cold: bool = False
 
 
@@ -61,60 +58,97 @@ def _job(work: head_steps.Workload, name: str = OURS) -> Contestant:
     return _flow(partial(head_steps.flow_job, work, "native"), name)
 
 
-def _head(
-    title: str,
-    work: head_steps.Workload,
-    *,
-    faster: float | None = None,
-    of_floor: float | None = None,
-    megabytes: int | None = None,
-) -> Workload:
-    peers = _in_four_ways("Keras", partial(head_steps.keras_ops, work), "keras")
-    peers.append(_pytorch(partial(head_steps.pytorch, work, False)))
-    if work.sampled < work.classes:
-        peers.append(_pytorch(partial(head_steps.pytorch, work, True), ", row updates"))
-    yardsticks = [Contestant("Floor", partial(head_steps.floor, work), "numpy")]
-    goals = [Goal(peers, 1 / faster)] if faster else []
-    goals += [Goal(yardsticks[:1], of_floor)] if of_floor else []
-    if faster:
-        yardsticks += [
-            _flow(partial(head_steps.keras_model, work, False), IN_KERAS),
-            _flow(partial(head_steps.keras_model, work, True), f"{IN_KERAS}, with accuracy"),
-            _flow(partial(head_steps.flow_job, work, "tensorflow"), "A job, in stock ops"),
+def _model(name: str, work: head_steps.Workload, **options: Any) -> Contestant:
+    return _flow(partial(head_steps.keras_model, work, **options), name)
+
+
+def _floor(work: head_steps.Workload) -> Contestant:
+    return Contestant("Floor", partial(head_steps.floor, work), "numpy")
+
+
+def _head(title: str, work: head_steps.Workload, *, in_every_mode: bool = False) -> Workload:
+    keras = partial(head_steps.keras_ops, work, True)
+    by_rows = work.sampled < work.classes
+    pytorch, rows = partial(head_steps.pytorch, work, by_rows), ", row updates" * by_rows
+    peers = [
+        Contestant("Keras, XLA, oneDNN", keras, "keras", True),
+        Contestant("Keras, XLA, oneDNN, bfloat16", partial(keras, "bfloat16"), "keras", True),
+        _pytorch(pytorch, rows),
+        _pytorch(partial(pytorch, True), f"{rows}, bfloat16 autocast"),
+    ]
+    fast, exact, floor = _model("fast", work, precision="fast"), _model("exact", work), _floor(work)
+    yardsticks = [floor, exact]
+    rows_shown = [Comparison(fast, peers), Comparison(fast, [floor]), Comparison(exact, peers)]
+    if in_every_mode:
+        job = partial(head_steps.flow_job, work, precision="fast")
+        others = [
+            _model("fast, bfloat16 centers", work, precision="fast", centers_dtype="bfloat16"),
+            _flow(partial(job, "native"), "fast, in a job"),
+            _flow(partial(job, "tensorflow", xla=True), "stock ops, in a job, XLA, oneDNN", True),
         ]
-    return Workload(f"Head, {title}", _job(work), peers, yardsticks, goals, megabytes)
+        yardsticks += others
+        rows_shown += [Comparison(each, peers) for each in others]
+    return Workload(title, fast, peers, yardsticks, rows_shown)
 
 
-def _beside(title: str, ours: Contestant, other: Contestant, share: float) -> Workload:
-    return Workload(title, ours, [], [other], [Goal([other], share)])
+def _margins(work: head_steps.Workload) -> Workload:
+    thirds = dataclasses.replace(work, classes=work.classes // 3)
+    others = [
+        _model("3 sub-centers of a third of the classes", thirds, sub_centers=3),
+        _model("inter-class filtering", work, interclass_threshold=0.4),
+        _model("CurricularFace", work, margin="CurricularFace"),
+        _model("inter-top-k", work, margin="InterTopK"),
+        _model("with accuracy", work, accuracy=True),
+    ]
+    plain = _model("ArcFace", work)
+    return Workload("Margins, exact", plain, [], others, [Comparison(x, [plain]) for x in others])
+
+
+def _top_k(work: head_steps.Workload) -> Workload:
+    product = partial(head_steps.one_product, work)
+    products = [
+        Contestant("One product, NumPy", partial(product, "numpy"), "numpy"),
+        Contestant(
+            "One product, TensorFlow, oneDNN", partial(product, "tensorflow"), "tensorflow", True
+        ),
+    ]
+    return _beside("`top_k`", _flow(partial(head_steps.top_k, work)), *products)
+
+
+def _beside(title: str, ours: Contestant, *others: Contestant) -> Workload:
+    return Workload(title, ours, [], others, [Comparison(ours, others)])
+
+
+def _against(title: str, ours: Contestant, peers: Sequence[Contestant], **options: Any) -> Workload:
+    return Workload(title, ours, peers, [], [Comparison(ours, peers)], **options)
 
 
 def _chain(title: str, work: head_steps.Workload) -> Workload:
     ours = _flow(partial(head_chain.flow_chain, work))
-    return _beside(f"Head spelt out, {title}", ours, _job(work, "`layers.partial_fc`"), 1.15)
+    return _beside(f"Head spelt out, {title}", ours, _job(work, "`layers.partial_fc`"))
 
 
 def _causal_softmax() -> Workload:
     peers = _in_four_ways("TensorFlow", kernel_steps.causal_softmax, "tensorflow")
     peers.append(_pytorch(kernel_steps.causal_softmax_in_pytorch))
     ours = _flow(partial(kernel_steps.causal_softmax, ours=True))
-    return Workload("Causal softmax with dropout", ours, peers, [], [Goal(peers, 1 / 2.5)])
+    return _against("Causal softmax with dropout", ours, peers)
 
 
 def _one_pass(title: str, make: Callable[..., Any], shape: tuple[int, ...]) -> Workload:
     floor = _in_four_ways("`x * 2`", partial(kernel_steps.doubling, shape), "tensorflow")
     ours, peers = _flow(partial(make, ours=True)), _in_four_ways("TensorFlow", make, "tensorflow")
-    return Workload(title, ours, peers, floor, [Goal(floor, 1.1)])
+    return Workload(title, ours, peers, floor, [Comparison(ours, floor)])
 
 
-def _network(title: str, work: job_steps.Workload, share: float, is_cold: bool = False) -> Workload:
+def _network(title: str, work: job_steps.Workload, is_cold: bool = False) -> Workload:
     keras = _in_four_ways("Keras", partial(job_steps.keras_model, work), "keras")
     peers = [*keras, _pytorch(partial(job_steps.torch_model, work))]
     if work.widths:
         peers.append(_pytorch(partial(job_steps.torch_model, work, True), ", channels last"))
     # The convolutions are TensorFlow's own, so a job gets oneDNN as Keras does.
     ours = _flow(partial(job_steps.flow_job, work), one_dnn=True if work.widths else None)
-    return Workload(title, ours, peers, [], [Goal(keras, share)], is_cold=is_cold)
+    return Workload(title, ours, peers, [], [Comparison(ours, keras)], is_cold=is_cold)
 
 
 def _recordio() -> Workload:
@@ -123,10 +157,9 @@ def _recordio() -> Workload:
         for way, x in (("by the image", False), ("by the batch", True))
     ]
     peers = [_pytorch(data_steps.data_loader, " `DataLoader`")]
-    goals = [Goal(floors, 1 / 0.8), Goal(peers, 1 / 1.5)]
-    return Workload(
-        "Shuffled RecordIO to batches", _flow(data_steps.shuffled), peers, floors, goals
-    )
+    ours = _flow(data_steps.shuffled)
+    comparisons = [Comparison(ours, floors), Comparison(ours, peers)]
+    return Workload("Shuffled RecordIO to batches", ours, peers, floors, comparisons)
 
 
 def _whole_step(title: str, work: face_steps.Workload) -> Workload:
@@ -137,34 +170,42 @@ def _whole_step(title: str, work: face_steps.Workload) -> Workload:
         _pytorch(partial(step, channels_last=True), ", channels last"),
     ]
     ours = _flow(partial(face_steps.keras_model, work), one_dnn=True)
-    return Workload(f"Whole step, {title}", ours, peers, [], [Goal(peers, 1)])
+    return _against(f"Whole step, {title}", ours, peers)
 
 
 _ALL, _SAMPLED = head_steps.Workload(100_000, 1), head_steps.Workload(1_000_000, 0.1)
 _varied = partial(dataclasses.replace, _ALL)
 
-WORKLOADS = {
-    "head": _head("100,000 classes", _ALL, faster=2.2, of_floor=1.25),
-    "sampled": _head("10% of 1,000,000 classes", _SAMPLED, faster=7, megabytes=4900),
+_HEAD = {
+    "head": _head("100,000 classes, batch 128", _ALL, in_every_mode=True),
+    "batch512": _head("100,000 classes, batch 512", _varied(batch=512)),
+    "batch1024": _head("100,000 classes, batch 1,024", _varied(batch=1024)),
+    "sampled": _head("10% of 1,000,000 classes, batch 128", _SAMPLED, in_every_mode=True),
+    "margins": _margins(_ALL),
+    "top-k": _top_k(_ALL),
+}
+_REST = {
     "4m": _beside(
         "Head, 2.5% of 4,000,000 classes",
         _job(head_steps.Workload(4_000_000, 0.025)),
         _job(_SAMPLED, "10% of 1,000,000"),
-        1.2,
     ),
-    "batch512": _head("batch 512", _varied(batch=512), of_floor=1.4),
-    "batch1024": _head("batch 1,024", _varied(batch=1024), of_floor=1.4),
-    "features128": _head("128 features", _varied(features=128), of_floor=1.4),
-    "adam": _head("Adam", _varied(adam=True), of_floor=1.4),
+    "features128": _beside(
+        "Head, 128 features", _job(_varied(features=128)), _floor(_varied(features=128))
+    ),
+    "adam": _beside("Head, Adam", _job(_varied(adam=True)), _floor(_ALL)),
     "chain": _chain("100,000 classes", _ALL),
     "sampled-chain": _chain("10% of 1,000,000 classes", _SAMPLED),
     "causal": _causal_softmax(),
     "tril": _one_pass("`fused_scale_tril`", kernel_steps.scale_tril, kernel_steps.ATTENTION),
     "margin": _one_pass("`combined_margin_loss`", kernel_steps.margin, kernel_steps.COSINES),
     "recordio": _recordio(),
-    "tiny": _network("Tiny train job", job_steps.TINY, 0.45),
-    "convnet": _network("Convnet step", job_steps.CONVNET, 0.85),
-    "resnet": _network("ResNet-50, build and first step", job_steps.RESNET50, 1, is_cold=True),
+    "tiny": _network("Tiny train job", job_steps.TINY),
+    "convnet": _network("Convnet step", job_steps.CONVNET),
+    "resnet": _network("ResNet-50, build and first step", job_steps.RESNET50, is_cold=True),
     "r18": _whole_step("r18 and 100,000 classes", face_steps.R18),
     "mbf": _whole_step("mbf and 10% of 1,000,000 classes", face_steps.MBF),
 }
+# Each group has its own tables in `docs/benchmarks.md`.
+GROUPS = {"head": _HEAD, "rest": _REST}
+WORKLOADS = _HEAD | _REST
