@@ -47,7 +47,15 @@ def train(made, first_epoch=0, callbacks=()):
     made.fit(endless, steps_per_epoch=2, shuffle=False, verbose=0)
     made.fit(x, y, batch_size=16, shuffle=False, verbose=0)
     figures["evaluated"] = made.evaluate(x, y, batch_size=16, verbose=0)[0]
-    return figures, [made.predict(x, batch_size=16, verbose=0), *support.values(made)]
+    embeddings, head = made.predict(x, batch_size=16, verbose=0), made.head
+    arrays = [
+        embeddings,
+        *support.values(made),
+        head.cosines(embeddings),
+        *head.top_k(embeddings, 3),
+    ]
+    head.imprint(embeddings[:2], [0, 22])
+    return figures, [*arrays, head.with_classes(keep=[22, 0, 5]).centers.numpy()]
 
 
 def fit(folder, strategy, index):

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from tf_flowext._src.cli.train import folder as folders
 from tf_flowext._src.cli.train import settings as run_settings
 from tf_flowext._src.cli.train.monitor import Monitor
 from tf_flowext._src.cli.train.settings import Settings
+from tf_flowext._src.cli.train.workers import Workers, joined
 from tf_flowext._src.datasets import recordio
 from tf_flowext._src.datasets.identities import open_source
 from tf_flowext._src.datasets.source import Source
@@ -37,7 +39,12 @@ class _Plan(NamedTuple):
 @reporting("train")
 def run(options: argparse.Namespace) -> None:
     """Trains, or resumes."""
-    folder, given = folders.RunFolder(options.out), choices.given(options)
+    with joined() as workers:
+        _train(options, workers)
+
+
+def _train(options: argparse.Namespace, workers: Workers) -> None:
+    folder, given = workers.folder(options.out), choices.given(options)
     images, devices = _images(options.data, options.out), recipe.gpus()
     data = folders.describe(datasets.Identities(images))
     earlier = folder.earlier_settings(given, data)
@@ -47,15 +54,20 @@ def run(options: argparse.Namespace) -> None:
     fixed, init = ({}, None) if earlier else choices.network(given)
     first_weights = init.network.get_weights() if init else None
     settings, identities, sets = _plan(
-        earlier or fixed | given, everyone, options.data, len(devices)
+        earlier or fixed | given, everyone, options.data, workers.devices or len(devices)
     )
     rounds, length = settings.rounds(identities.num_examples)
+    workers.agree(
+        {"the data": data, "having a run to resume": bool(earlier)}
+        | vars(settings)
+        | {"the excluded images": excluded}
+    )
 
     keras.utils.set_random_seed(settings.seed)
     # A run that resumes needs no file but its own.
     is_own = earlier and settings.backbone.endswith(".keras")
     source = dataclasses.replace(settings, backbone=str(folder.best)) if is_own else settings
-    with recipe.on(devices):
+    with recipe.on(devices, workers.strategy):
         try:
             backbone = recipe.network(source, first_weights)
         except ValueError as error:
@@ -70,6 +82,8 @@ def run(options: argparse.Namespace) -> None:
     if not earlier:
         folder.start(settings, given, data, identities.names, excluded)
     history = folder.restore(model)
+    workers.agree({"the last checkpoint's step": history.step})
+    batches = functools.partial(recipe.batches, settings, identities, history.step, rounds * length)
 
     print(f"data: {identities.num_examples:,} images of {identities.num_classes:,} identities")
     if settings.exclude:
@@ -82,13 +96,15 @@ def run(options: argparse.Namespace) -> None:
         f"{settings.batch_size}, on {f'{len(devices)} GPU(s)' if devices else 'the CPU'}",
         flush=True,
     )
+    if workers.count > 1:
+        print(f"workers: {workers.count}, which share each batch and the classes", flush=True)
     if history.step:
         print(f"resumed: after step {history.step:,}", flush=True)
     checks = [Verification(x, mirror=settings.mirror, folds=min(_FOLDS, len(x.same))) for x in sets]
     monitor = Monitor(folder, history, [x.name for x in sets], rounds * length, settings.batch_size)
     with monitor.progress:
         model.fit(
-            recipe.batches(settings, identities, history.step, rounds * length),
+            workers.dataset(batches, settings.batch_size),
             epochs=rounds,
             initial_epoch=history.step // length,
             steps_per_epoch=length,
@@ -98,7 +114,8 @@ def run(options: argparse.Namespace) -> None:
         )
     if skipped := len(everyone.skipped):
         print(f"skipped: {skipped:,} unreadable image(s)")
-    _report(folder, history, sets, settings.mirror)
+    if workers.is_first:
+        _report(folder, history, sets, settings.mirror)
 
 
 def _images(data: Path, out: Path) -> Stream:

@@ -14,6 +14,9 @@ from tf_flowext.keras import SGDW, PartialFC, PartialFCModel
 if TYPE_CHECKING:
     from tf_flowext._src.cli.train.settings import Settings
 
+# A worker's index, and the count of workers.
+Shard = tuple[int, int]
+
 
 def gpus() -> list[str]:
     """The names of the machine's GPUs."""
@@ -21,11 +24,11 @@ def gpus() -> list[str]:
 
 
 @contextlib.contextmanager
-def on(devices: list[str]) -> Iterator[None]:
+def on(devices: list[str], workers: tf.distribute.Strategy | None = None) -> Iterator[None]:
     """Makes the block's layers on all of `devices` in mixed precision, or with none on the CPU."""
     before = keras.mixed_precision.global_policy()
     keras.mixed_precision.set_global_policy("mixed_float16" if devices else before)
-    several = tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None
+    several = workers or (tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None)
     try:
         with several.scope() if several else contextlib.nullcontext():
             yield
@@ -111,18 +114,26 @@ def compiled(
 
 
 def batches(
-    settings: "Settings", identities: datasets.Identities, start: int, end: int
+    settings: "Settings",
+    identities: datasets.Identities,
+    start: int,
+    end: int,
+    shard: Shard = (0, 1),
 ) -> tf.data.Dataset:
-    """The batches of the steps from `start` to `end`. Each depends on the seed and its step alone."""
+    """The batches of the steps from `start` to `end`. Each depends on the seed and its step alone.
+
+    A worker gets every `count`th image of each batch, from `index` on, for a `shard` of `(index, count)`.
+    """
     an_epoch = identities.num_examples // settings.batch_size
     epoch, skip = divmod(start, an_epoch)
     plain = identities.dataset(
-        settings.batch_size,
+        settings.batch_size // shard[1],
         settings.size,
         seed=settings.seed,
         epoch=epoch,
         epochs=end // an_epoch - epoch + 1,
         skip=skip,
+        shard=shard,
         drop_remainder=True,
     )
 
@@ -134,22 +145,28 @@ def batches(
         seeds = tf.random.experimental.stateless_split(
             tf.stack([tf.constant(settings.seed, tf.int64), step])
         )
-        images = mirrored(images, seeds[0]) if settings.mirror else images
-        return augmented(images, seeds[1]) if settings.augment else images, labels
+        images = mirrored(images, seeds[0], shard) if settings.mirror else images
+        return augmented(images, seeds[1], shard) if settings.augment else images, labels
 
     return plain.enumerate(start).map(varied, tf.data.AUTOTUNE, deterministic=True).prefetch(2)
 
 
-def mirrored(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+def _shares(images: tf.Tensor, each: int, seed: tf.Tensor, shard: Shard) -> tf.Tensor:
+    """`each` uniform numbers for each image, which do not depend on the count of workers."""
+    index, count = shard
+    return tf.random.stateless_uniform([tf.shape(images)[0] * count, each], seed)[index::count]
+
+
+def mirrored(images: tf.Tensor, seed: tf.Tensor, shard: Shard = (0, 1)) -> tf.Tensor:
     """Mirrors about half of the images."""
-    chosen = tf.random.stateless_uniform([tf.shape(images)[0], 1, 1, 1], seed) < 0.5
+    chosen = _shares(images, 1, seed, shard)[:, :, None, None] < 0.5
     return tf.where(chosen, tf.reverse(images, [2]), images)
 
 
-def augmented(images: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
+def augmented(images: tf.Tensor, seed: tf.Tensor, shard: Shard = (0, 1)) -> tf.Tensor:
     """Gives each uint8 image its own crop, blur, saturation, contrast and brightness."""
     count, size = tf.shape(images)[0], images.shape[1]
-    shares = tf.random.stateless_uniform([count, 8], seed)
+    shares = _shares(images, 8, seed, shard)
     sides = 0.75 + 0.25 * shares[:, :2]
     corners = (1 - sides) * shares[:, 2:4]
     boxes = tf.concat([corners, tf.minimum(corners + sides, 1 - 1e-6)], 1)
