@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_flowext._src.head.replicas import Replicas
-
 OP = "PartialFCModel"
 # The metrics that Keras has by name, with the count of nearest classes that each accepts.
 _TOP_K = {
@@ -24,7 +22,7 @@ class Mean(keras.metrics.Mean):
         """Each epoch starts afresh anyway, and Keras 2 fails to load a mean under a strategy."""
 
     def add(self, value: tf.Tensor, count: tf.Tensor) -> None:
-        """Adds the mean of a global batch with its count. Each replica adds the same."""
+        """Adds a global batch's mean with its count. The replicas' values are averaged."""
         self.update_state(tf.cast(value, self.dtype), tf.cast(count, self.dtype))
 
 
@@ -45,16 +43,13 @@ class Accuracies:
             self._each.append(_Accuracy(Mean(name=prefix + unique), k, True))
         self.means = [each.mean for each in self._each]
 
-    def record(self, replicas: Replicas, ranks: tf.Tensor, weights: tf.Tensor) -> None:
-        """Adds this replica's examples. An ignored one has the rank -1 and the weight 0."""
-        sums = []
-        for _, k, is_weighted in self._each:
+    def record(self, ranks: tf.Tensor, weights: tf.Tensor) -> None:
+        """Adds the global batch. An ignored one has the rank -1 and the weight 0."""
+        for mean, k, is_weighted in self._each:
             shares = weights if is_weighted else tf.cast(ranks >= 0, weights.dtype)
             hits = shares * tf.cast(ranks < k, shares.dtype)
-            sums.append([tf.reduce_sum(hits), tf.reduce_sum(shares)])
-        totals = replicas.total(tf.stack(sums))
-        for index, mean in enumerate(self.means):
-            mean.add(tf.math.divide_no_nan(totals[index, 0], totals[index, 1]), totals[index, 1])
+            count = tf.reduce_sum(shares)
+            mean.add(tf.math.divide_no_nan(tf.reduce_sum(hits), count), count)
 
 
 def _top_k(metrics: Any) -> dict[str, int]:

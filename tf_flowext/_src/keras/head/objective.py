@@ -164,7 +164,7 @@ class Objective:
         for name, accuracies in self._accuracies.items():
             if accuracies.means:
                 scored = pending.get(name) or self._score(name, data, training=False)
-                accuracies.record(self._replicas, scored.ranks, scored.weights)
+                accuracies.record(scored.ranks, scored.weights)
         for name, task in self._ordinary.items():
             task.compute_metrics(None, *self._of(name, data))
             task.built = True
