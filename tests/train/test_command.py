@@ -363,6 +363,20 @@ def test_a_run_of_format_1_resumes(data, tmp_path, capsys):
             np.testing.assert_allclose(found, wanted, atol=2e-3)
 
 
+@pytest.mark.thorough
+@pytest.mark.skipif(not IS_KERAS_3, reason="Keras 3 wrote it")
+def test_a_stored_run_with_exclusions_and_the_head_s_settings_resumes(data, tmp_path, capsys):
+    """Never write this folder again. It stopped after 10 of 15 steps, and keeps one checkpoint."""
+    stored = shutil.copytree(Path(__file__).parents[1] / "stored/run-1b", tmp_path / "stored")
+    train(data, stored / "run")
+    assert re.search(
+        "excluded: 2 image.*resumed: after step 10", capsys.readouterr().out, re.DOTALL
+    )
+    with np.load(stored / "finished.npz") as expected:
+        for found, wanted in zip(weights(stored / "run"), expected.values(), strict=True):
+            np.testing.assert_allclose(found, wanted, atol=2e-3)
+
+
 def test_the_recipe_uses_public_names_only():
     running = Path(recipe.__file__).read_text().partition("if TYPE_CHECKING")
     assert "_src" not in running[0] and running[2].count("_src") == 1

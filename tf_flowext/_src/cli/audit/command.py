@@ -73,7 +73,7 @@ def run(options: argparse.Namespace) -> list[str]:
         f"data: {len(indices):,} images of {len(classes):,} identities, {skipped:,} skipped",
         f"likely wrong labels: {len(worst):,} ({len(worst) / len(indices):.1%}), in {table}",
         f"nearest identities: {len(pairs.first):,} pairs, in {out / 'classes.csv'}",
-        f"Delete the rows of the images to keep, and then: {again}",
+        *[f"Delete the rows of the images to keep, and then: {again}"] * bool(len(worst)),
     ]
 
 

@@ -13,6 +13,8 @@ from tf_flowext._src.cli.audit import spreadsheets
 from tf_flowext._src.datasets import stream
 
 ROWS = 20
+# Each reading first traces a pipeline, which takes a second or two.
+_ROWS_READ_AT_ONCE = 10 * ROWS
 _SIDE, _CAPTION, _GAP, _GUTTER = 96, 20, 4, 28
 _PITCH, _HEIGHT = _SIDE + _GAP, _SIDE + _CAPTION + 3 * _GAP
 
@@ -29,13 +31,20 @@ def write(folder: Path, name: str, rows: Sequence[Sequence[Group]], images: stre
     """Writes `name-1.png` and on, each with `ROWS` of the `rows` in two columns."""
     font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", 13)
     for number, start in enumerate(range(0, len(rows), ROWS), 1):
-        _sheet(rows[start : start + ROWS], images, font).save(folder / f"{name}-{number}.png")
+        if start % _ROWS_READ_AT_ONCE == 0:
+            pixels = _pixels(rows[start : start + _ROWS_READ_AT_ONCE], images)
+        _sheet(rows[start : start + ROWS], pixels, font).save(folder / f"{name}-{number}.png")
 
 
-def _sheet(rows: Sequence[Sequence[Group]], images: stream.Stream, font: Any) -> Image.Image:
+def _pixels(rows: Sequence[Sequence[Group]], images: stream.Stream) -> dict[int, np.ndarray]:
     wanted = np.unique([index for row in rows for group in row for index in group.indices])
     batches = images.squares(stream.in_groups(wanted), _SIDE).as_numpy_iterator()
-    pixels = {index: x for batch in batches for x, index in zip(*batch, strict=True)}
+    return {index: x for batch in batches for x, index in zip(*batch, strict=True)}
+
+
+def _sheet(
+    rows: Sequence[Sequence[Group]], pixels: dict[int, np.ndarray], font: Any
+) -> Image.Image:
     depth = min(len(rows), ROWS // 2)
     width = sum(group.width * _PITCH + _GUTTER // 2 for group in rows[0]) + _GUTTER
     size = (math.ceil(len(rows) / depth) * width, depth * _HEIGHT + _GAP)
