@@ -71,7 +71,7 @@ def its_calls_bind(code):
 NOT_RUN = [
     (r"images_background_small", "It needs Omniglot, which is downloaded.", the_shell_reads_it),
     (
-        r"^tf-flowext (train|evaluate|embed|export) .*\b(omniglot|run)/",
+        r"^tf-flowext (train|evaluate|embed|export|audit) .*\b(omniglot|run)/",
         "It needs a data set, and minutes. `make test-install` runs the four commands.",
         its_arguments_parse,
     ),

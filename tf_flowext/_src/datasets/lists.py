@@ -13,12 +13,17 @@ _SAMPLED_LINES = 200
 MAX_LINE = 1 << 16
 
 
-def rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, list[str]]]:
+def rows(
+    path: str | os.PathLike[str], *, has_notes: bool = False
+) -> Iterator[tuple[int, list[str]]]:
     """The line number, from 1, and the fields of each row of a list in UTF-8.
 
     Fields are separated by tabs, semicolons, bars or commas, whichever most lines have, and otherwise
     by spaces. They may be quoted as in CSV. Blank lines, lines that start with `# `, and empty fields
     at the end of a row are left out.
+
+    Args:
+        has_notes: Whether a quoted field may have line breaks, which become spaces.
 
     Raises:
         ValueError: The file is not such a list. The message names the file.
@@ -26,7 +31,7 @@ def rows(path: str | os.PathLike[str]) -> Iterator[tuple[int, list[str]]]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"{path} is not a regular file")
     with open(path, encoding="utf-8-sig") as file:
-        lines = _lines(path, file)
+        lines = _joined_in_quotes(_lines(path, file)) if has_notes else _lines(path, file)
         head = list(itertools.islice(lines, _SAMPLED_LINES))
         delimiter = _delimiter([re.sub('"[^"]*"', "field", line) for _, line in head])
         for number, line in itertools.chain(head, lines):
@@ -55,6 +60,13 @@ def _lines(path: str | os.PathLike[str], file: TextIO) -> Iterator[tuple[int, st
                 yield number, line.rstrip("\n")
     except UnicodeDecodeError:
         raise ValueError(not_text) from None
+
+
+def _joined_in_quotes(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    for number, line in lines:
+        while line.count('"') % 2 and len(line) <= MAX_LINE and (more := next(lines, None)):
+            line += " " + more[1]
+        yield number, line
 
 
 def _delimiter(lines: list[str]) -> str:

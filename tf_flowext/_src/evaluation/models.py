@@ -82,7 +82,7 @@ def load_model(
     digest = _digest([file])
     if kind == ".keras":
         settings = _run_settings(file)
-        loaded, mirror = _from_keras(file), settings.get("mirror", True)
+        loaded, mirror = from_keras(file), settings.get("mirror", True)
         size = settings.get("size") if size is None else size
     else:
         loaded = _from_torch(file, backbone, _TORCH_SIZE if size is None else size)
@@ -147,7 +147,8 @@ def _run_settings(file: Path) -> dict[str, Any]:
     )
 
 
-def _from_keras(file: Path) -> Any:
+def from_keras(file: Path) -> Any:
+    """The model in a `.keras` file, with any head, not compiled."""
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{_OP}: {file} is not a .keras file, or is cut short")
     # This registers our layers, which the file may name.

@@ -37,7 +37,7 @@ def paths_of(source: Source, data: Path, indices: np.ndarray) -> list[str]:
 def read_exclusions(path: Path, source: Source, data: Path) -> np.ndarray:
     """The sorted indices of the images that a table lists, under the heading `path` if it has any."""
     find = _file_finder(source, data) if isinstance(source, Files) else _record_finder(source, data)
-    rows = lists.rows(path)
+    rows = lists.rows(path, has_notes=True)
     head = list(itertools.islice(rows, _MAX_HEAD))
     start, column = _layout(path, head, find)
     found: set[int] = set()

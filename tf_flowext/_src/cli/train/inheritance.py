@@ -58,7 +58,7 @@ def _earlier(init: Path, sub_centers: int) -> tuple[dict[str, int], np.ndarray]:
     file = run / "last.keras" if run else init
     if file.suffix != ".keras" or not file.is_file():
         return nothing
-    model = models._from_keras(file)
+    model = models.from_keras(file)
     if not (isinstance(model, PartialFCModel) and isinstance(head := model.head, PartialFC)):
         return nothing
     names = head.class_names or (folder.class_names(run, head.num_classes) if run else ())

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
+from tf_flowext._src.head import names
 from tf_flowext._src.head.replicas import OP as HEAD
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras.head import inputs
@@ -109,7 +110,9 @@ class Parts:
             return x
         checked = []
         for name, head in self.heads.items():
-            labels = checks.whole_labels(HEAD, "labels", self.outputs.pick("y", y, name))
+            labels = names.labels(
+                HEAD, head._state.config.class_names, self.outputs.pick("y", y, name)
+            )
             checked.append(checks.labels_in_range(HEAD, tf.reshape(labels, [-1]), head.num_classes))
         with tf.control_dependencies(checked):
             return tf.nest.map_structure(
