@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 
 import tf_flowext as flow
 from tests.head import margin_formulas as formulas
-from tests.head.fronts import FRONTS, Job, batches
+from tests.head.fronts import FRONTS, Job, batches, op_types
 from tests.keras import head_support
 from tests.reference import wide
-from tests.support import seeds
+from tests.support import seeds, stored
 from tf_flowext import margins
 
 CLASSES, FEATURES, SIZE, SCALE = 40, 4, 9, 8.0
@@ -281,6 +281,23 @@ def test_extreme_embeddings_stay_finite(name):
             losses = head(x, labels, training=True)
         for value in (losses, *tape.gradient(losses, [x, head.centers])):
             assert np.isfinite(value).all()
+
+
+@pytest.mark.quick("quick curricular")
+@pytest.mark.parametrize("name", ["own", "quick curricular", "top-k", "magface", "elastic"])
+def test_a_margin_runs_on_the_native_kernel(name):
+    made = Job({"num_classes": CLASSES, "margin": MARGINS[name][0], "label_smoothing": 0.1})
+    made.step(*batches(1, CLASSES)[0])
+    assert any(op.startswith("FlowextMarginSoftmax") for op in op_types(made.job))
+
+
+def test_a_job_keeps_bfloat16_centers_and_trains_them_as_float32_ones():
+    options = {"sample_rate": 0.5, "initializer": flow.random_normal_initializer(0, 1)}
+    exact = trained(Job, options)
+    narrow = trained(Job, options | {"centers_dtype": "bfloat16"})
+    assert stored("PartialFC-weight").dtype == tf.bfloat16.as_numpy_dtype
+    np.testing.assert_allclose(narrow[0], exact[0], rtol=0.01)
+    np.testing.assert_allclose(wide(narrow[2]), exact[2], rtol=0.03, atol=1e-3)
 
 
 def test_a_fast_job_draws_the_noise_that_a_fast_plain_loop_does():
