@@ -223,7 +223,13 @@ def _run_with_twins(
         wrapped = tf.function(flowext_kernel, autograph=False, experimental_attributes=attributes)
         return wrapped.get_concrete_function(*inputs)
 
-    for device, twin in twins.items():
-        traced(twin, device).add_to_graph()
     # No device is of this kind, so nothing is swapped for the composite.
-    return traced(composite, "OTHER")(*inputs)
+    stock = traced(composite, "OTHER")
+    # Grappler finds a twin among all the functions of the process, so it only has to stay alive.
+    # In the graph's own library it would go into every SavedModel and `GraphDef` made from that.
+    stock.graph.flowext_twins = [traced(twin, device) for device, twin in twins.items()]
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        # A session knows only the functions of its graph.
+        for twin in stock.graph.flowext_twins:
+            twin.add_to_graph()
+    return stock(*inputs)
