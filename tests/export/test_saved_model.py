@@ -194,6 +194,12 @@ def test_it_holds_keras_weights_plain_variables_and_checks(tmp_path):
         run(X + 100)
 
 
+def test_captured_tensors_do_not_tie_a_job_to_its_batch_size(tmp_path):
+    small, large = tf.constant(X[0]), tf.constant(floats(300, 6))
+    run = served(job_of(lambda x: (x * small + large[1], tf.identity(small)), X), tmp_path)
+    assert_close(run(X[:3])[0], X[:3] * X[0] + floats(300, 6)[1])
+
+
 def test_it_has_the_trained_weights_and_no_optimizer_state(tmp_path, mode):
     @flow.global_function("train")
     def train():

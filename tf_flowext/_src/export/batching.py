@@ -3,6 +3,7 @@
 A job's function sees sizes as plain integers, as in `reshape(x, (x.shape[0], -1))`, so it cannot be
 traced with an unknown one. It is traced at a small and a large size too. If the three graphs differ
 only in constants that follow one rule, the export computes those from its input's shape.
+`branches.py` looks for the sizes at which the job would do something else.
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import graph_defs
 from tf_flowext._src.export import graphs
+from tf_flowext._src.export.branches import Branches
 from tf_flowext._src.export.graphs import Graph
 from tf_flowext._src.jobs.io.inputs import FixedTensorDef, MirroredTensorDef
 
@@ -37,19 +39,43 @@ def batch_axes(declared: Mapping[str, FixedTensorDef]) -> dict[str, int]:
     return {name: axis for name, axis in axes.items() if declared[name].shape[axis] == sizes[0]}
 
 
-def freed(graph: Graph, axes: Mapping[str, int], at: Callable[[int], Graph]) -> Graph:
-    """`graph` for any batch size on the `axes` of its inputs. `at(size)` traces it for one."""
+def other_sizes(declared: int) -> tuple[int, int]:
+    """The small and the large batch size at which a job is traced too."""
+    return 3 if declared == 2 else 2, 2 * declared + _LARGE
+
+
+def freed(
+    graph: Graph, axes: Mapping[str, int], at: Callable[[int], Graph], branches: Branches
+) -> Graph:
+    """`graph` for any batch size on the `axes` of its inputs.
+
+    Args:
+        at: Traces the job for one size.
+        branches: What watches `at` for the `other_sizes`.
+    """
     axes = {name: axis for name, axis in axes.items() if name in graph.inputs}
     if not axes:
         raise FixedBatch("it has no input with a batch axis")
     declared = next(graph.inputs[name].shape[axis] for name, axis in axes.items())
-    sizes, traces = [declared, 3 if declared == 2 else 2, 2 * declared + _LARGE], [graph]
+    sizes, traces = [declared, *other_sizes(declared)], [graph]
     for size in sizes[1:]:
         try:
             traces.append(at(size))
         except Exception as error:
             raise FixedBatch(f"with a batch of {size} it fails: {error}") from error
         # Before the large one, so that a Python loop over the batch is never that long.
+        if _outline(traces[-1]) != _outline(graph):
+            raise FixedBatch(f"with a batch of {size} it has other ops")
+    if branches.choice:
+        raise FixedBatch(branches.choice)
+    for size in [size for size in branches.probes() if size not in sizes]:
+        try:
+            traces.append(at(size))
+        except (
+            Exception
+        ):  # The job has no result for this size, from which the export's could differ.
+            continue
+        sizes.append(size)
         if _outline(traces[-1]) != _outline(graph):
             raise FixedBatch(f"with a batch of {size} it has other ops")
 

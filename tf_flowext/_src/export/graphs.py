@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import graph_defs
 from tf_flowext._src.jobs.run.portable import Recording
+from tf_flowext._src.storage import ranges
 from tf_flowext._src.storage.store import Variable
 
 _CHECKS = {"Assert", "CheckNumerics", "If", "StatefulPartitionedCall"}
@@ -44,6 +45,11 @@ class Graph:
     variables: dict[str, Variable | tf.Variable]
     batch_axes: dict[str, int] = dataclasses.field(default_factory=dict)
     computed: dict[str, Callable[[tf.Tensor], tf.Tensor]] = dataclasses.field(default_factory=dict)
+
+    def require_calibrated(self, who: str, read: Callable[[Variable], Any]) -> None:
+        """Raises if a quantisation range is 0 in the values that `read` gives."""
+        named = {x.name: x for x in self.variables.values() if isinstance(x, Variable)}
+        ranges.require_calibrated(who, named, lambda name: read(named[name]))
 
     def call(self, inputs: Mapping[str, Any], others: Mapping[str, Any]) -> dict[str, tf.Tensor]:
         """Adds the ops to the current graph. `others` has a tensor for each remaining placeholder."""
@@ -99,6 +105,7 @@ def extracted(
     _rename_functions(definition, "function")
     _keep_inner_checks(definition)
     variables = _bind_captures(who, recording, definition)
+    renamed = _rename_captures(definition)
     for node in graph_defs.all_nodes(definition):
         _require_stock(who, node)
         node.device = ""
@@ -112,7 +119,7 @@ def extracted(
             for name, x in recording.inputs.items()
             if x.op.name in kept
         },
-        {name: tf.TensorSpec(x.shape, x.dtype, x.name) for name, x in outputs.items()},
+        {name: tf.TensorSpec(x.shape, x.dtype, renamed(x.name)) for name, x in outputs.items()},
         variables,
     )
 
@@ -190,6 +197,26 @@ def _rename_functions(definition: Any, prefix: str) -> None:
     for node in graph_defs.all_nodes(definition):
         for reference in graph_defs.references(node):
             reference.name = names.get(reference.name, reference.name)
+
+
+def _rename_captures(definition: Any) -> Callable[[str], str]:
+    """TensorFlow names a captured tensor by a count of the process, in which two traces differ.
+
+    Returns:
+        A function from a tensor's old name to its new one.
+    """
+    captures = [
+        x for x in definition.node if x.op == "Const" and x.name.rpartition("/")[2].isdigit()
+    ]
+    names = {node.name: f"flowext_captured_{index}" for index, node in enumerate(captures)}
+
+    def renamed(tensor: str) -> str:
+        old = graph_defs.producer(tensor)
+        return tensor.replace(old, names.get(old, old), 1)
+
+    for node in definition.node if names else ():
+        node.name, node.input[:] = renamed(node.name), [*map(renamed, node.input)]
+    return renamed
 
 
 def _bind_captures(who: str, recording: Recording, definition: Any) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def export(
         job = portable.Standalone(_OP, job_func)
         with job.paused():
             name, graph = job.name, _job_graph(job, shape_override, dynamic_batch)
-            weights = _weights(graph, model_save_dir)
+            weights = _weights(f"job {name!r}", graph, model_save_dir)
     else:
         if model_save_dir is not None or shape_override or dynamic_batch:
             raise TypeError(
@@ -73,7 +73,7 @@ def export(
                 f"{job_func!r:.80}, pass None as model_save_dir and give shapes in input_signature"
             )
         name, graph = sources.of_callable(_OP, job_func, input_signature)
-        weights = _weights(graph, None)
+        weights = _weights(name, graph, None)
     onnx_files.write(path, name, graph, weights, settings)
 
 
@@ -112,7 +112,7 @@ def _job_graph(job: portable.Standalone, override: Any, is_dynamic: bool) -> Gra
         ) from reason
 
 
-def _weights(graph: Graph, checkpoint: Any) -> dict[str, np.ndarray]:
+def _weights(source: str, graph: Graph, checkpoint: Any) -> dict[str, np.ndarray]:
     """The value for each of the graph's handles. No checkpoint holds a plain `tf.Variable`."""
     stored = None if checkpoint is None else reading.get(checkpoint)
 
@@ -121,4 +121,5 @@ def _weights(graph: Graph, checkpoint: Any) -> dict[str, np.ndarray]:
             return served.stored_value(_OP, checkpoint, stored, variable.name, variable)
         return np.asarray(variable.numpy())
 
+    graph.require_calibrated(f"{_OP}: {source}", value)
     return {node: value(variable) for node, variable in graph.variables.items()}

@@ -149,6 +149,7 @@ def _add_graph(
     traces, found = plan.resolved(op)
     signatures = {}
     for signature, (declared, names) in found.items():
+        declared.require_calibrated(f"{op}: job {plan.job.name!r}", Variable.numpy)
         graph, reason = declared, None
         if traces.axes.keys() & declared.inputs.keys():
             try:
@@ -161,18 +162,23 @@ def _add_graph(
                 )
         if (key := prefix + signature) in functions:
             raise ValueError(f"{op}: two signatures would both have the key {key!r}; rename one")
-        functions[key] = _function(graph, names, weights)
+        functions[key] = _function(graph, names, weights, is_fixed=reason is not None)
         inputs = [_described(names[n], declared.inputs[n], graph.inputs[n]) for n in names]
         outputs = [_described(n, x, graph.outputs[n]) for n, x in declared.outputs.items()]
         signatures[signature] = manifest.Signature(key, inputs, outputs, reason)
     return manifest.Graph(plan.default, signatures)
 
 
-def _function(graph: Graph, names: Mapping[str, str], weights: _Weights) -> Any:
+def _function(
+    graph: Graph, names: Mapping[str, str], weights: _Weights, is_fixed: bool = False
+) -> Any:
     variables = {node: weights.copy_of(variable) for node, variable in graph.variables.items()}
 
     def serve(*tensors: tf.Tensor) -> dict[str, tf.Tensor]:
         inputs = _with_one_batch_size(dict(zip(names, tensors, strict=True)), graph, names)
+        if is_fixed:
+            # A loaded signature takes any shape, and the graph might give a wrong result for it.
+            inputs = {n: tf.ensure_shape(x, x.shape) for n, x in inputs.items()}
         return graph.call(inputs, handles(variables))
 
     specs = [tf.TensorSpec(graph.inputs[n].shape, graph.inputs[n].dtype, names[n]) for n in names]

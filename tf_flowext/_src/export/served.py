@@ -14,7 +14,7 @@ from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments, model_versions
 from tf_flowext._src.checkpoints import reading
 from tf_flowext._src.export import manifest
-from tf_flowext._src.storage import chunks
+from tf_flowext._src.storage import chunks, ranges
 from tf_flowext._src.storage.size import Size
 
 _Member = TypeVar("_Member")
@@ -133,9 +133,12 @@ def load_checkpoint(op: str, path: Path, models: Sequence[Model]) -> None:
     """Replaces the models' weights, once all the new ones are read."""
     stored, writes = reading.get(path), []
     for model in models:
+        values = {}
         for index, name in enumerate(model.variables):
             copies = [copy.weights[index] for copy in model.copies.values()]
-            writes.append((copies, stored_value(op, path, stored, name, copies[0])))
+            values[name] = stored_value(op, path, stored, name, copies[0])
+            writes.append((copies, values[name]))
+        ranges.require_calibrated(f"{op}: the checkpoint {path}", values, values.__getitem__)
     for copies, value in writes:
         for variable in copies:
             variable.assign(value)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import notices, signatures
 from tf_flowext._src.export import batching, graphs
+from tf_flowext._src.export.branches import Branches
 from tf_flowext._src.export.graphs import Graph
 from tf_flowext._src.jobs.run import portable
 from tf_flowext._src.native import dispatch
@@ -33,6 +34,10 @@ class JobGraphs:
         self.recording = job.record(self._shapes, names)
         self.axes = batching.batch_axes(job.declared)
         self._resized = functools.cache(self._record)
+        sizes = (self.recording.inputs[name].shape[axis] for name, axis in self.axes.items())
+        small, large = batching.other_sizes(next(sizes, 1))
+        self._branches = Branches(job.function, small, large)
+        self._watchers = {small: self._branches.remember, large: self._branches.follow}
         if self.recording.writes:
             notices.warn_once(
                 f"{self._who} writes {', '.join(map(repr, self.recording.writes))}, but its export "
@@ -49,6 +54,7 @@ class JobGraphs:
             graph,
             self.axes,
             lambda size: self._extract(self._resized(size), [*graph.inputs], outputs),
+            self._branches,
         )
 
     def _record(self, size: int) -> portable.Recording:
@@ -56,7 +62,7 @@ class JobGraphs:
         for name, axis in self.axes.items():
             shape = self.recording.inputs[name].shape.as_list()
             shapes[name] = [*shape[:axis], size, *shape[axis + 1 :]]
-        return self._job.record(shapes, self._names)
+        return self._job.record(shapes, self._names, self._watchers.get(size))
 
     def _extract(
         self, recording: portable.Recording, inputs: Sequence[str], outputs: Mapping[str, str]

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments
 from tf_flowext._src.jobs.core import trace as tracing
-from tf_flowext._src.jobs.core.blob import NAMED, Blob, find_named
+from tf_flowext._src.jobs.core.blob import NAMED, SHAPE_WATCHER, Blob, ShapeWatcher, find_named
 from tf_flowext._src.jobs.core.session import locked
 from tf_flowext._src.jobs.io import results
 from tf_flowext._src.jobs.io.inputs import FixedTensorDef, MirroredTensorDef, Parameters
@@ -49,11 +49,12 @@ class Standalone:
     """Traces a predict job for one device that it does not name, at any input shapes.
 
     Attributes:
+        function: The job's Python function.
         declared: Each input's declaration, by name.
     """
 
     def __init__(self, op: str, job: Job) -> None:
-        self.name = job.name
+        self.name, self.function = job.name, job._function
         self._op, self._job = op, job
         self._scope = job._scope_for_retracing(op)
         self.declared: dict[str, FixedTensorDef] = {}
@@ -70,7 +71,12 @@ class Standalone:
             self._job._require_callable()
             yield
 
-    def record(self, shapes: Mapping[str, Sequence[int]], names: Sequence[str] = ()) -> Recording:
+    def record(
+        self,
+        shapes: Mapping[str, Sequence[int]],
+        names: Sequence[str] = (),
+        watcher: ShapeWatcher | None = None,
+    ) -> Recording:
         """A trace with some inputs declared as `shapes`, which also finds the blobs in `names`."""
         op, job = self._op, self._job
         leaves = {name: copy.copy(leaf) for name, leaf in self.declared.items()}
@@ -93,6 +99,7 @@ class Standalone:
         def forward(*tensors: tf.Tensor) -> None:
             graph = tf.compat.v1.get_default_graph()
             trace = tracing.Trace(job.name, False, options, session, scopes, graph, None)
+            trace[SHAPE_WATCHER] = watcher
             with dispatch.implementation("tensorflow"), trace.active():
                 blobs = parameters.blobs(tensors, placement, self._scope.is_mirrored)
                 given = dict(zip(leaves, tf.nest.flatten(blobs), strict=True))
@@ -124,7 +131,7 @@ class Standalone:
         is_mirrored = self._scope.is_mirrored or scopes.was_mirrored
         if is_mirrored and resources.has_merged and not takes_lists:
             self._keeps_ranks = True
-            return self.record(shapes, names)
+            return self.record(shapes, names, watcher)
         return recordings[0]
 
     def _whole(self, variable: Variable) -> Variable:
