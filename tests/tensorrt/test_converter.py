@@ -1,5 +1,6 @@
 """The GPU path, on the real `TrtGraphConverterV2`. Only the GPU and TensorRT are stand-ins."""
 
+import functools
 import os
 import types
 
@@ -140,3 +141,35 @@ def test_the_harness_runs_its_engine_tests_and_forbids_falling_back(gpu):
     gpu.broken = True
     with pytest.raises(AssertionError, match="could not be built"):
         Case().testEngines_FP32_ImplicitBatch()
+
+
+@pytest.mark.parametrize("rows", [(4, 1), (0, 0)])
+def test_shapes_that_tf_trt_refuses_in_silence_are_reported_or_raised(gpu, rows, caplog):
+    def function(a, b):
+        return dense(a + b, W)
+
+    specs = [tf.TensorSpec([None, 3])] * 2
+    convert = functools.partial(flow.tensorrt.convert, function, specs, minimum_segment_size=1)
+    lenient, strict = convert(), convert(strict=True)
+    assert_close(strict(X, X), lenient(X, X))
+    assert lenient.report.mode == "engines" and not warnings_in(caplog)
+    a, b = (X[:count] for count in rows)
+    assert_close(lenient(a, b), dense(a + b, W, np))
+    assert lenient.report.mode == "partitioned" and len(warnings_in(caplog)) == 1
+    with pytest.raises(flow.tensorrt.TensorRTError, match=r"TRTEngineOp_00\d refuses .* implicit"):
+        strict(a, b)
+    dynamic = convert(dynamic_shape=True, strict=True)
+    assert_close(dynamic(X, X[:1]), dense(X + X[:1], W, np))
+
+
+def test_the_engines_that_saving_deletes_are_built_again(gpu, tmp_path):
+    converted = flow.tensorrt.convert(
+        lambda x: dense(x, W), [X], precision="INT8", examples=[X], strict=True
+    )
+    converted.save(tmp_path / "first")
+    (deleted,) = gpu.freed
+    assert_close(converted(X), dense(X, W, np))
+    assert converted.report.mode == "engines" and gpu.calibrations == 2
+    converted.save(tmp_path / "second")
+    # The first SavedModel may be loaded by now, and its engine has the old name.
+    assert len(gpu.freed) == 2 and gpu.freed[1] != deleted

@@ -64,6 +64,15 @@ def add_to(commands: Any) -> None:
     )
     convert("--strict", action="store_true", default=None, help="fail unless TensorRT runs")
 
+    add = action("test", "run one of TensorFlow's TF-TRT test files, unchanged", _test)
+    add("file", type=Path, metavar="FILE", help="it imports tf_trt_integration_test_base")
+    add(
+        "arguments",
+        nargs=argparse.REMAINDER,
+        metavar="ARGS...",
+        help="passed on, such as CLASS.METHOD",
+    )
+
     add = action("setup", "make a Python environment whose TensorFlow has TF-TRT", _setup)
     add("folder", nargs="?", type=Path, default=Path(".venv-trt"), help="(default: %(default)s)")
     add("--python", default=sys.executable, help="Python 3.9 to 3.12 (default: this one)")
@@ -136,8 +145,8 @@ def _convert(options: argparse.Namespace) -> None:
         strict=options.strict,
         **_settings(options),
     )
-    converted.save(options.destination)
     found = converted.report
+    converted.save(options.destination)
     _show(found, options)
     holds = "with TensorRT engines" if found.mode == "engines" else "in stock ops, with no engine"
     print(f"wrote {options.destination}, {holds}", file=sys.stderr)
@@ -158,6 +167,19 @@ def _show(found: report.Report, options: argparse.Namespace) -> None:
     print(found.to_json() if options.json else found)
     if options.draw:
         found.draw(options.draw)
+
+
+def _test(options: argparse.Namespace) -> None:
+    from tf_flowext._src.compat import tf_trt_tests
+
+    if not options.file.is_file():
+        raise CommandError(f"trt test: {options.file} is not a file")
+    if missing := interpreter.missing_for_segments():
+        raise CommandError(f"trt test: {missing}")
+    tf_trt_tests.install()
+    sys.argv = [str(options.file), *options.arguments]
+    sys.path.insert(0, str(options.file.resolve().parent))
+    runpy.run_path(str(options.file), run_name="__main__")
 
 
 def _setup(options: argparse.Namespace) -> None:

@@ -81,6 +81,7 @@ class Converted:
         """Writes a frozen SavedModel to a new or empty folder.
 
         It holds engines only if TensorRT is there. Otherwise it has stock ops, and runs anywhere.
+        TF-TRT deletes the engines that it saves, so the next call builds them again.
         """
         op, last = "tensorrt.save", tf.saved_model.SAVED_MODEL_FILENAME_PB
         with self._lock, drafts.new_folder(op, Path(path), last) as work:

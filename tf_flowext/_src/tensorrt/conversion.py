@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import notices
+from tf_flowext._src.storage import ranges
 from tf_flowext._src.tensorrt import engines, graphs, interpreter, report
 from tf_flowext._src.tensorrt.freezing import Freezer
 from tf_flowext._src.tensorrt.report import Report
@@ -116,20 +117,28 @@ class Conversion:
 
     def save(self, op: str, path: str) -> None:
         """Writes what `run` runs as a SavedModel."""
+        source = self._source
+        ranges.require_calibrated(
+            f"{op}: {source.name}", source.variables, lambda name: source.variables[name].numpy()
+        )
         current = self.announce()
         if self.freezer is None or self.freezer.has_state:
             why = "it has variables that change in each call" if self.freezer else current.reason
             raise ValueError(f"{op}: {self._source.name} cannot be saved frozen, because {why}")
         if self._engines:
-            self._engines.save(path)
+            # Saving deletes the engines, so the next use converts again.
+            built, self._engines, self._report = self._engines, None, None
+            built.save(path)
             return
         try:
             graph = self._partitioned if current.engines else self.freezer.freeze()
         except Unavailable as error:
             raise ValueError(f"{op}: {self._source.name} cannot be saved: {error}") from error
         assert graph
-        source = self._source
         graphs.save(graphs.with_segments_as_calls(graph), source.inputs, source.outputs, path)
+
+    def _segment(self, frozen: graphs.Graph) -> interpreter.Segmented:
+        return interpreter.segment(frozen, self._settings, self._explain)
 
     def _convert(self, freezer: Freezer) -> Report:
         if self._engines:
@@ -138,7 +147,7 @@ class Conversion:
         if missing := interpreter.missing_for_segments():
             raise Unavailable(missing)
         frozen = freezer.freeze()
-        segmented = interpreter.segment(frozen, self._settings, self._explain)
+        segmented = self._segment(frozen)
         missing = tf_trt.missing_for_engines() or self._unbuilt
         found = report.describe(segmented, self._settings, missing or NO_ENGINE)
         if not found.engines:

@@ -3,6 +3,7 @@
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import tensorflow as tf
 
@@ -14,7 +15,7 @@ Batches = Sequence[Sequence[tf.Tensor]]
 
 _DEVICE = "/device:GPU:0"
 # An engine that fails runs its segment on TensorFlow instead, unless this forbids it.
-_MAY_FALL_BACK = "TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION"
+MAY_FALL_BACK = "TF_TRT_ALLOW_ENGINE_NATIVE_SEGMENT_EXECUTION"
 
 
 class FellBack(Exception):
@@ -73,32 +74,60 @@ class Engines:
         if is_int8 and not all(node.attr["calibration_data"].s for node in nodes):
             raise RuntimeError("INT8 calibration gave an engine no table")
         marked = graphs.marked_for_xla(self.graph) if settings.xla else self.graph
+        self._nodes = nodes
         with tf.device(_DEVICE):
-            self._run = graphs.runner(marked, settings.xla)
+            self._run = graphs.runner(graphs.with_engine_input_shapes(marked), settings.xla)
         # Nor does `build()` raise when an engine fails to build.
         for batch in {str([x.shape for x in each]): each for each in examples}.values():
             self.run(batch, may_fall_back=False)
 
     def run(self, tensors: Sequence[tf.Tensor], may_fall_back: bool) -> Sequence[tf.Tensor]:
         """Raises `FellBack` where TF-TRT would run a segment on TensorFlow, unless it may."""
-        shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
-        failure = f"an engine could not be built or run for inputs of shape {shapes}"
-        # For an empty batch, TF-TRT falls back without asking.
-        if not may_fall_back and any(x.shape[:1] == [0] for x in tensors):
-            raise FellBack(failure)
-        switch = tf_trt_segmenter.environment(_MAY_FALL_BACK, str(may_fall_back).lower())
+        switch = tf_trt_segmenter.environment(MAY_FALL_BACK, str(may_fall_back).lower())
         try:
             with switch, tf.device(_DEVICE):
-                return self._run(tensors)
+                results = self._run(tensors)
         except tf.errors.AbortedError as error:
             if "native segment" not in error.message:
                 raise
-            raise FellBack(failure) from error
+            shapes = ", ".join(str(tuple(x.shape)) for x in tensors)
+            raise FellBack(
+                f"an engine could not be built or run for inputs of shape {shapes}"
+            ) from error
+        count = len(self.graph.outputs)
+        fed = iter(results[count:])
+        for node in () if may_fall_back else self._nodes:
+            _require_accepted(
+                node, [tuple(next(fed).numpy().tolist()) for _ in node.attr["InT"].list.type]
+            )
+        return results[:count]
 
     def save(self, path: str) -> None:
-        """Writes a SavedModel with the engines that are built."""
-        with tf.device(_DEVICE):
-            self._converter.save(path)
+        """Writes a SavedModel with the engines that are built. That ends them in this process.
+
+        They cannot be built again under their names, which now belong to the SavedModel.
+        """
+        try:
+            with tf.device(_DEVICE):
+                self._converter.save(path)
+        finally:
+            self.free()
+
+
+def _require_accepted(engine: Any, shapes: Sequence[tuple[int, ...]]) -> None:
+    """For these shapes TF-TRT runs the segment on TensorFlow, whatever its switch says."""
+    declared = [tf.TensorShape(shape) for shape in engine.attr["input_shapes"].list.shape]
+    batches = {shape[0] if shape else 0 for shape in shapes}
+    if not all(
+        x.rank == len(y) and x.is_compatible_with(y) for x, y in zip(declared, shapes, strict=False)
+    ):
+        why = f"it was converted for {', '.join(map(str, declared))}"
+    elif engine.attr["_use_implicit_batch"].b and (len(batches) > 1 or 0 in batches):
+        why = "an implicit batch needs one size above 0 on axis 0, which dynamic shapes do not"
+    else:
+        return
+    name = graphs.engine_name(engine)
+    raise FellBack(f"{name} refuses inputs of shape {', '.join(map(str, shapes))}: {why}")
 
 
 def _in_order(keys: Sequence[str], sorted_tensors: Sequence[str]) -> list[str]:

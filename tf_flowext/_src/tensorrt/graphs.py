@@ -1,6 +1,7 @@
 """Frozen graphs as `GraphDef`s: searching them, running them and saving them."""
 
 import dataclasses
+import re
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ Run = Callable[[Sequence[tf.Tensor]], Sequence[tf.Tensor]]
 # TF-TRT's first passes remove these.
 _CHECKS = {"Assert", "CheckNumerics", "Print", "PrintV2"}
 _CALLS = {"If", "Case", "While", "StatefulPartitionedCall"}
+_ENGINE_RESULT = re.compile(rf"({ENGINE}_\d+_\d+):out_tensor:")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,14 +47,40 @@ def prune_library(definition: Any) -> None:
     del definition.library.registered_gradients[:]
 
 
+def engine_name(engine: Any) -> str:
+    """An engine's name without its first number, which counts the conversions of the process."""
+    return f"{ENGINE}_{engine.name.rpartition('_')[2]}"
+
+
+def with_engine_input_shapes(graph: Graph) -> Graph:
+    """Adds an output for the shape of each input of each engine, in the order of the nodes."""
+    graph, outputs = graph.copy(), [*graph.outputs]
+    for engine in [node for node in graph.definition.node if node.op == ENGINE]:
+        for index, dtype in enumerate(engine.attr["InT"].list.type):
+            name = f"{engine.name}_shape_{index}"
+            node = graph.definition.node.add(name=name, op="Shape", input=[engine.input[index]])
+            node.attr["T"].type, node.attr["out_type"].type = dtype, tf.int32.as_datatype_enum
+            outputs.append(f"{name}:0")
+    return dataclasses.replace(graph, outputs=outputs)
+
+
 def with_segments_as_calls(graph: Graph) -> Graph:
     """Each engine becomes a call of the ops that it stands for, which run anywhere."""
     graph = graph.copy()
-    for node in graph.definition.node:
+    # In a function, a tensor's name includes that of its op's result.
+    for function in graph.definition.library.function:
+        for node in function.node_def:
+            node.input[:] = [_ENGINE_RESULT.sub(r"\1:output:", name) for name in node.input]
+        for key, name in [*function.ret.items()]:
+            function.ret[key] = _ENGINE_RESULT.sub(r"\1:output:", name)
+    for node in graph_defs.all_nodes(graph.definition):
         if node.op == ENGINE:
             call = tf.compat.v1.NodeDef(name=node.name, op="PartitionedCall", input=node.input)
             for new, old in {"f": "segment_func", "Tin": "InT", "Tout": "OutT"}.items():
                 call.attr[new].CopyFrom(node.attr[old])
+            # Shapes are not inferred through a call.
+            if node.attr["output_shapes"].list.shape:
+                call.attr["_output_shapes"].CopyFrom(node.attr["output_shapes"])
             node.CopyFrom(call)
     return graph
 
@@ -61,10 +89,23 @@ def marked_for_xla(graph: Graph) -> Graph:
     """Has XLA cluster the ops between the engines."""
     graph = graph.copy()
     for node in graph.definition.node:
-        if node.op not in {*STRUCTURAL, ENGINE}:
+        # XLA's fake quantisation can round a tie the other way, which is a whole step.
+        if node.op not in {*STRUCTURAL, ENGINE} and not node.op.startswith("FakeQuant"):
             node.attr["_XlaCompile"].b = True
             node.attr["_XlaScope"].s = b"between_engines"
     return graph
+
+
+def needed_for(definition: Any, tensors: Sequence[str]) -> Any:
+    """A `GraphDef` with only the nodes that these tensors or nodes depend on."""
+    nodes, waiting = {node.name: node for node in definition.node}, [*tensors]
+    while waiting:
+        if (node := nodes.pop(graph_defs.producer(waiting.pop()), None)) is not None:
+            waiting += node.input
+    needed = [node for node in definition.node if node.name not in nodes]
+    return tf.compat.v1.GraphDef(
+        node=needed, library=definition.library, versions=definition.versions
+    )
 
 
 def checks_of(graph: Graph) -> Graph | None:
@@ -75,15 +116,7 @@ def checks_of(graph: Graph) -> Graph | None:
 
     if not (checks := [node.name for node in graph.definition.node if is_check(node)]):
         return None
-    nodes = {node.name: node for node in graph.definition.node}
-    definition = tf.compat.v1.GraphDef(
-        library=graph.definition.library, versions=graph.definition.versions
-    )
-    waiting = [*checks, *graph.inputs]
-    while waiting:
-        if (needed := nodes.pop(graph_defs.producer(waiting.pop()), None)) is not None:
-            definition.node.append(needed)
-            waiting += needed.input
+    definition = needed_for(graph.definition, [*checks, *graph.inputs])
     for node in graph_defs.with_called(definition.node, definition):
         if node.op not in _CHECKS | _CALLS and tf_trt.is_stateful(node.op):
             raise Unavailable(f"its assertions or prints wait for {node.op}, which would run twice")

@@ -2,16 +2,19 @@
 
 import contextlib
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from absl.testing import absltest
 
-from tf_flowext._src.tensorrt import harness_params, interpreter
+from tf_flowext._src.tensorrt import harness_checks, harness_params, interpreter
 from tf_flowext._src.tensorrt.conversion import Conversion
+from tf_flowext._src.tensorrt.engines import MAY_FALL_BACK
+from tf_flowext._src.tensorrt.harness_checks import Mismatch
+from tf_flowext._src.tensorrt.harness_graph_mode import GraphModeConversion
 from tf_flowext._src.tensorrt.harness_params import (
     PRECISION_MODES,
     ConversionParams,
@@ -21,8 +24,8 @@ from tf_flowext._src.tensorrt.harness_params import (
 )
 from tf_flowext._src.tensorrt.report import Report
 from tf_flowext._src.tensorrt.settings import Settings
+from tf_flowext._src.tensorrt.sources import Source
 from tf_flowext._src.tf_seams import tf_trt
-from tf_flowext._src.tf_seams.tf_trt_segmenter import STRUCTURAL
 
 Shapes = Sequence[Sequence[int]]
 Masks = Sequence[Sequence[bool]]
@@ -35,6 +38,10 @@ class TrtIntegrationTest(absltest.TestCase):
     XLA for the ops between the engines. Both tests check the engines' count and members, and the
     outputs' shapes and values. `testPartition_*` runs the segments on TensorFlow. `testEngines_*`
     runs them on TensorRT and forbids falling back, so it skips without a GPU.
+
+    Attributes:
+        graph_mode: Adds seven partition tests in graph mode, which also check `ExpectedConnections`
+            and `ExpectedMaxBatchSizes`. Defining either of those, or `GetMaxBatchSize`, adds them too.
     """
 
     input_name = "input"
@@ -42,19 +49,22 @@ class TrtIntegrationTest(absltest.TestCase):
     precision_modes = PRECISION_MODES
     trt_incompatible_op = staticmethod(tf.math.erfc)
     trt_incompatible_binary_op = staticmethod(tf.math.igamma)
+    graph_mode = False
     _simplify = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if cls.GetParams is TrtIntegrationTest.GetParams:
             return
-        either = (False, True)
-        for precision, dynamic, xla in itertools.product(PRECISION_MODES, either, either):
-            name = f"{precision}_{'DynamicShape' if dynamic else 'ImplicitBatch'}{'_Xla' * xla}"
-            run_params = RunParams(precision, dynamic, xla, precision == "INT8", name)
-            for kind in ("Partition", "Engines"):
-                if not hasattr(cls, method := f"test{kind}_{name}"):
-                    setattr(cls, method, _test(method, run_params, kind == "Engines"))
+        hooks = ("ExpectedConnections", "ExpectedMaxBatchSizes", "GetMaxBatchSize")
+        cases = [*harness_params.function_cases()]
+        cases += [case._replace(with_engines=True) for case in cases]
+        if cls.graph_mode or any(_overrides(cls, hook) for hook in hooks):
+            cases += harness_params.graph_mode_cases()
+        for case in cases:
+            method = f"test{'Engines' if case.with_engines else 'Partition'}_{case.test_name}"
+            if not hasattr(cls, method):
+                setattr(cls, method, _test(method, case))
 
     def GetParams(self) -> TfTrtIntegrationTestParams:
         """The graph and its shapes, usually from `BuildParams`."""
@@ -112,9 +122,28 @@ class TrtIntegrationTest(absltest.TestCase):
                 return expected
         raise NotImplementedError(f"{type(self).__name__} must define ExpectedEnginesToBuild")
 
+    def ExpectedConnections(self, run_params: RunParams) -> Mapping[str, Collection[str]]:
+        """In graph mode, the nodes that feed each engine and each node outside. Empty, no check.
+
+        `"^name"` is a control dependency.
+        """
+        return {}
+
+    def ExpectedMaxBatchSizes(self, run_params: RunParams) -> Collection[int] | None:
+        """In graph mode, the maximum batch size of each engine, in any order. None, no check."""
+        return None
+
+    def GetMaxBatchSize(self, run_params: RunParams) -> int | None:
+        """For a static engine whose nodes have no batch size. By default, the largest that is fed."""
+        if run_params.dynamic_engine:
+            return None
+        return max(
+            (x.shape[0] for batch in self._subject.batches for x in batch if x.shape), default=1
+        )
+
     def ExpectedOutputs(self, run_params: RunParams, inputs: list[np.ndarray]) -> Sequence[Any]:
         """An array for each output. By default, what the graph gives unconverted."""
-        return self._subject.source.function(*map(tf.constant, inputs))
+        return self._unconverted([*map(tf.constant, inputs)])
 
     def ExpectedAbsoluteTolerance(self, run_params: RunParams) -> float:
         """As for `numpy.allclose`."""
@@ -128,7 +157,8 @@ class TrtIntegrationTest(absltest.TestCase):
 
     def ShouldRunTest(self, run_params: RunParams) -> bool | tuple[bool, str]:
         """Whether to run a case, alone or with the reason for skipping it."""
-        return True, ""
+        uncalibrated = harness_params.IsQuantizationWithoutCalibration(run_params)
+        return not uncalibrated, "INT8 needs calibration"
 
     def GetConversionParams(self, run_params: RunParams) -> Any:
         """Override it with `super().GetConversionParams(run_params)._replace(...)`."""
@@ -143,41 +173,39 @@ class TrtIntegrationTest(absltest.TestCase):
     def CheckReport(self, run_params: RunParams, report: Report) -> None:
         """A place for further assertions, such as on the rejected nodes."""
 
-    def RunTest(self, run_params: RunParams, with_engines: bool = False) -> None:
+    def RunTest(self, run_params: RunParams) -> None:
         """One case."""
         verdict = self.ShouldRunTest(run_params)
         should_run, why = verdict if isinstance(verdict, tuple | list) else (verdict, "")
         if not should_run:
             self.skipTest(why or "ShouldRunTest leaves this case out")
-        if with_engines and (missing := tf_trt.missing_for_engines()):
+        if run_params.with_engines and (missing := tf_trt.missing_for_engines()):
             self.skipTest(f"TensorRT cannot run: {missing}")
         if missing := interpreter.missing_for_segments():
             self.skipTest(f"TF-TRT cannot partition: {missing}")
-        subject, chosen = self._subject, self.GetConversionParams(run_params)
-        settings = Settings(simplify=self._simplify, xla=run_params.xla).changed(
-            "GetConversionParams",
-            precision=chosen.precision_mode,
-            minimum_segment_size=chosen.minimum_segment_size,
-            dynamic_shape=run_params.dynamic_shape,
-            strict=with_engines,
-        )
-        unbuilt = None if with_engines else "this test checks the partition"
+        self._source, subject = self._source_for(run_params), self._subject
+        written = self._source.function.graph.as_graph_def()
         with _exact_float32():
-            conversion = Conversion(subject.source, settings, subject.batches, unbuilt=unbuilt)
+            # Finding the reasons for rejected nodes takes longer than all the rest.
+            conversion = self._converted(run_params, _overrides(type(self), "CheckReport"))
             report = conversion.report()
             if report.mode == "unavailable":
                 self.fail(report.summary())
-            self._check_engines(self.ExpectedEnginesToBuild(run_params), report)
-            if with_engines and report.engines and report.mode != "engines":
+            try:
+                self._check_partition(run_params, conversion, written)
+            except Mismatch as mismatch:
+                explained = self._converted(run_params._replace(with_engines=False), True).report()
+                raise self.failureException(f"{mismatch}\n\n{explained}") from None
+            if _is_strict(run_params) and report.engines and report.mode != "engines":
                 self.fail(report.summary())
             self.CheckReport(run_params, report)
+            run = harness_checks.on_any_device(lambda x: conversion.run_as(report, x), written)
             for batch, shapes in zip(subject.batches, subject.output_shapes, strict=True):
                 expected = self.ExpectedOutputs(run_params, [x.numpy() for x in batch])
                 # The first run may build an engine, and the second must find it.
-                for _ in range(2):
-                    self._check_outputs(
-                        run_params, conversion.run_as(report, batch), expected, shapes
-                    )
+                for _ in range(2 if run_params.with_engines else 1):
+                    self._check_outputs(run_params, run(batch), expected, shapes)
+            self._check_conversion(run_params, conversion)
 
     @functools.cached_property
     def _params(self) -> TfTrtIntegrationTestParams:
@@ -187,33 +215,43 @@ class TrtIntegrationTest(absltest.TestCase):
     def _subject(self) -> Subject:
         return harness_params.subject_of(type(self).__name__, self._params, self.output_name)
 
-    def _check_engines(self, expected: Any, report: Report) -> None:
-        if isinstance(expected, str):
-            raise TypeError(f"ExpectedEnginesToBuild must return a list of names, got {expected!r}")
-        count = expected if isinstance(expected, int) else len(expected)
-        if count != len(report.engines):
-            self.fail(f"expected {count} engines, got {len(report.engines)}\n\n{report}")
-        if not isinstance(expected, Mapping):
-            return
-        written = self._subject.source.function.graph.get_operations()
-        homes: dict[str, str | None] = {each.node: None for each in report.rejected}
-        homes |= {node: engine.name for engine in report.engines for node in engine.nodes}
-        taken: dict[str | None, str] = {}
-        for engine, names in expected.items():
-            found: dict[str, str | None] = {}
-            for name in names:
-                inside = {node: home for node, home in homes.items() if _is_called(node, name)}
-                # Grappler may have folded it away.
-                if not inside and not any(_is_called(op.name, name) for op in written):
-                    known = [op.name for op in written if op.type not in STRUCTURAL]
-                    self.fail(f"{engine} should hold {name!r}, but the graph has only {known}")
-                found |= {name: homes[name]} if name in homes else inside
-            places = set(found.values())
-            if None in places or len(places) > 1:
-                self.fail(f"the nodes of {engine} are not in one engine: {found}\n\n{report}")
-            for place in places:
-                if taken.setdefault(place, engine) != engine:
-                    self.fail(f"the nodes of {taken[place]} and {engine} share {place}\n\n{report}")
+    def _source_for(self, run_params: RunParams) -> Source:
+        return self._subject.source
+
+    def _unconverted(self, batch: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
+        function = getattr(self, "_source", self._subject.source).function
+        return harness_checks.on_any_device(lambda x: function(*x), function.graph.as_graph_def())(
+            batch
+        )
+
+    def _converted(self, run_params: RunParams, explain: bool) -> Conversion:
+        chosen = self.GetConversionParams(run_params)
+        settings = Settings(simplify=self._simplify, xla=run_params.xla).changed(
+            "GetConversionParams",
+            precision=chosen.precision_mode,
+            minimum_segment_size=chosen.minimum_segment_size,
+            dynamic_shape=run_params.dynamic_shape,
+            strict=_is_strict(run_params),
+        )
+        kind = Conversion if run_params.is_v2 else GraphModeConversion
+        if not run_params.is_v2:
+            size = None if run_params.dynamic_engine else self.GetMaxBatchSize(run_params)
+            settings = settings.changed(
+                "GetMaxBatchSize", max_batch_size=size, calibrate=chosen.use_calibration
+            )
+        unbuilt = None if run_params.with_engines else "this test checks the partition"
+        return kind(self._source, settings, self._subject.batches, explain=explain, unbuilt=unbuilt)
+
+    def _check_partition(self, run_params: RunParams, conversion: Conversion, written: Any) -> None:
+        expected = self.ExpectedEnginesToBuild(run_params)
+        names = harness_checks.match_engines(expected, conversion.report(), written)
+        if isinstance(conversion, GraphModeConversion):
+            if connections := self.ExpectedConnections(run_params):
+                conversion.check_connections(connections, self._subject.input_names, names)
+            conversion.check_max_batch_sizes(self.ExpectedMaxBatchSizes(run_params))
+
+    def _check_conversion(self, run_params: RunParams, conversion: Conversion) -> None:
+        """A last step, for the stand-in of TensorFlow's base."""
 
     def _check_outputs(
         self, run_params: RunParams, outputs: Sequence[tf.Tensor], expected: Any, shapes: Shapes
@@ -235,16 +273,24 @@ class TrtIntegrationTest(absltest.TestCase):
             )
 
 
-def _test(name: str, run_params: RunParams, with_engines: bool) -> Callable[..., None]:
+def _test(name: str, run_params: RunParams) -> Callable[..., None]:
     def test(self: TrtIntegrationTest) -> None:
-        self.RunTest(run_params, with_engines)
+        self.RunTest(run_params)
 
     test.__name__ = name
     return test
 
 
-def _is_called(node: str, name: str) -> bool:
-    return node == name or node.endswith(f"/{name}")
+def _overrides(test: type, hook: str) -> bool:
+    return getattr(test, hook) is not getattr(TrtIntegrationTest, hook)
+
+
+def _is_strict(run_params: RunParams) -> bool:
+    """A test allows its engines to fall back as TensorFlow's do, by TF-TRT's own switch."""
+    return run_params.with_engines and os.environ.get(MAY_FALL_BACK, "").lower() not in (
+        "true",
+        "1",
+    )
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
 """What a TF-TRT integration test says of its graph, in TensorFlow's three forms over the years."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,13 @@ Shapes = list[tuple[int, ...]]
 
 
 class RunParams(NamedTuple):
-    """One generated case. The last three fields never vary, and are for ported tests that ask."""
+    """One generated case.
+
+    Attributes:
+        is_v2: False in graph mode. Only there can `dynamic_engine` be False.
+        convert_online: Never True, since a session converts with the same pass.
+        with_engines: Whether TensorRT runs the engines.
+    """
 
     precision_mode: str
     dynamic_shape: bool
@@ -26,10 +33,11 @@ class RunParams(NamedTuple):
     is_v2: bool = True
     dynamic_engine: bool = True
     convert_online: bool = False
+    with_engines: bool = False
 
 
 class ConversionParams(NamedTuple):
-    """What `GetConversionParams` gives. Only the first two fields have an effect."""
+    """What `GetConversionParams` gives. The first two fields count, and in graph mode the third."""
 
     precision_mode: str
     minimum_segment_size: int = 2
@@ -39,18 +47,34 @@ class ConversionParams(NamedTuple):
     allow_build_at_runtime: bool = True
 
 
+def function_cases() -> Iterator[RunParams]:
+    """The twelve cases of every test."""
+    either = (False, True)
+    for precision, dynamic, xla in itertools.product(PRECISION_MODES, either, either):
+        name = f"{precision}_{'DynamicShape' if dynamic else 'ImplicitBatch'}{'_Xla' * xla}"
+        yield RunParams(precision, dynamic, xla, precision == INT8, name)
+
+
+def graph_mode_cases() -> Iterator[RunParams]:
+    """The seven that TensorFlow's base converts offline in graph mode."""
+    for precision, dynamic in itertools.product(PRECISION_MODES, (False, True)):
+        name = f"{precision}_GraphMode_{'Dynamic' if dynamic else 'Static'}Engine"
+        yield RunParams(precision, False, False, False, name, False, dynamic)
+    yield RunParams(INT8, False, False, True, "INT8_GraphMode_Calibrated", False)
+
+
 def IsQuantizationMode(mode: str) -> bool:
     """Whether a precision is INT8."""
     return mode == INT8
 
 
 def IsQuantizationWithCalibration(params: RunParams) -> bool:
-    """Whether a case calibrates, as each INT8 case does."""
+    """Whether a case calibrates, as each INT8 case outside graph mode does."""
     return IsQuantizationMode(params.precision_mode) and params.use_calibration
 
 
 def IsQuantizationWithoutCalibration(params: RunParams) -> bool:
-    """Whether a case takes its INT8 ranges from the graph, as no generated one does."""
+    """Whether a case takes its INT8 ranges from the graph, as two in graph mode do."""
     return IsQuantizationMode(params.precision_mode) and not params.use_calibration
 
 
@@ -88,6 +112,7 @@ class Subject:
     """A test's graph, traced once so that its random constants stay, and what to feed it."""
 
     source: sources.Source
+    input_names: list[str]
     batches: list[list[tf.Tensor]]
     output_shapes: list[Shapes]
 
@@ -115,7 +140,8 @@ def subject_of(test: str, params: Any, output_name: str) -> Subject:
             raise ValueError(f"{test}: input_dims must have {len(specs)} shapes, got {shapes}")
         arrays = [_random(generator, *pair) for pair in zip(shapes, specs, strict=True)]
         batches.append(source.tensors(arrays, {}))
-    return Subject(source, batches, outputs)
+    names = params.input_names if params.gdef is not None else source.inputs
+    return Subject(source, [*map(graph_defs.producer, names or ())], batches, outputs)
 
 
 def _from_graph_def(test: str, params: Any, output_name: str) -> tuple[Any, list[tf.TensorSpec]]:

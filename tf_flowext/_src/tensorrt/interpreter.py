@@ -21,6 +21,8 @@ from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter
 
 VARIABLE = "TF_FLOWEXT_TRT_PYTHON"
 _TIMEOUT = "TF_FLOWEXT_TRT_TIMEOUT"
+# TF-TRT's own variables go with each request, since they may change after the start.
+_SWITCHES = "TF_TRT_"
 # Run by its path, the script would find this package's modules under names such as `coverage`.
 _BOOT = "import runpy, sys; runpy.run_path(sys.argv[1], run_name='__main__')"
 
@@ -67,13 +69,29 @@ def _request(graph: Graph, settings: Settings, explain: bool) -> dict[str, Any]:
 
 def segment_in(python: str, graph: Graph, settings: Settings, explain: bool) -> Segmented:
     """`segment` in another interpreter, which stays for the next call: it takes seconds to start."""
+    answer, converted = _ask(python, graph, settings, explain)
+    where = f"TensorFlow {answer['version']}, in {python}"
+    return Segmented(dataclasses.replace(graph, definition=converted), answer["reasons"], where)
+
+
+def tensorrt_version() -> tuple[int, ...]:
+    """That of the TensorRT which the second interpreter's TensorFlow was built with."""
+    with tf.Graph().as_default() as empty:
+        name = tf.constant(0).name
+    graph = Graph(empty.as_graph_def(), [], [name], [])
+    return tuple(_ask(os.environ[VARIABLE], graph, Settings(), False)[0]["tensorrt"])
+
+
+def _ask(python: str, graph: Graph, settings: Settings, explain: bool) -> tuple[Any, Any]:
     global _server
+    switches = {name: value for name, value in os.environ.items() if name.startswith(_SWITCHES)}
+    request = _request(graph, settings, explain) | {"switches": switches}
     limit = _time_limit()
     with _lock, tempfile.TemporaryDirectory(prefix="tf_flowext_trt") as name:
         folder = Path(name)
         portable = tf_trt.without_default_attributes(graph.definition)
         (folder / "graph.pb").write_bytes(portable.SerializeToString())
-        (folder / "request.json").write_text(json.dumps(_request(graph, settings, explain)))
+        (folder / "request.json").write_text(json.dumps(request))
         try:
             if _server is None or not _server.serves(python):
                 stop()
@@ -84,9 +102,7 @@ def segment_in(python: str, graph: Graph, settings: Settings, explain: bool) -> 
             raise
         if "error" in answer:
             raise Unavailable(f"{VARIABLE}={python} cannot partition it: {answer['error']}")
-        converted = tf.compat.v1.GraphDef.FromString((folder / "converted.pb").read_bytes())
-    where = f"TensorFlow {answer['version']}, in {python}"
-    return Segmented(dataclasses.replace(graph, definition=converted), answer["reasons"], where)
+        return answer, tf.compat.v1.GraphDef.FromString((folder / "converted.pb").read_bytes())
 
 
 def _time_limit() -> float:
@@ -107,13 +123,14 @@ class _Server:
         # `-E` keeps this TensorFlow off its path, and it must not take the GPU's memory.
         command = [os.path.abspath(found), "-E", "-c", _BOOT, tf_trt_segmenter.__file__]
         quiet = {"CUDA_VISIBLE_DEVICES": "", "TF_CPP_MIN_LOG_LEVEL": "2", "TF_USE_LEGACY_KERAS": ""}
+        inherited = {name: x for name, x in os.environ.items() if not name.startswith(_SWITCHES)}
         try:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
-                env=os.environ | quiet,
+                env=inherited | quiet,
                 cwd=Path(__file__).anchor,
                 bufsize=0,
             )

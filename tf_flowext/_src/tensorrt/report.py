@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from tf_flowext._src.base import drafts, graph_defs
 from tf_flowext._src.base.tables import table
-from tf_flowext._src.tensorrt import drawing
+from tf_flowext._src.tensorrt import drawing, graphs
 from tf_flowext._src.tensorrt.interpreter import Segmented
 from tf_flowext._src.tensorrt.settings import Settings
 from tf_flowext._src.tf_seams.tf_trt_segmenter import ENGINE, STRUCTURAL
@@ -142,20 +142,32 @@ def describe(segmented: Segmented, settings: Settings, reason: str | None) -> Re
         "convertible, but TF-TRT kept no segment for it "
         f"(minimum_segment_size is {settings.minimum_segment_size})"
     )
+
+    def engine(name: str, node: Any) -> Engine:
+        body = functions[node.attr["segment_func"].func.name].node_def
+        members = {scope.sub("", x.name): x.op for x in body if x.op not in STRUCTURAL}
+        shapes = [
+            [None if dim.size < 0 else dim.size for dim in shape.dim]
+            for shape in node.attr["input_shapes"].list.shape
+        ]
+        return Engine(name, members, shapes)
+
     for node in definition.node:
         if node.op == ENGINE:
-            # The first number counts the conversions that the process has made.
-            name = shown[node.name] = f"{ENGINE}_{node.name.rpartition('_')[2]}"
-            body = functions[node.attr["segment_func"].func.name].node_def
-            members = {scope.sub("", x.name): x.op for x in body if x.op not in STRUCTURAL}
-            shapes = [
-                [None if dim.size < 0 else dim.size for dim in shape.dim]
-                for shape in node.attr["input_shapes"].list.shape
-            ]
-            engines.append(Engine(name, members, shapes))
+            shown[node.name] = graphs.engine_name(node)
+            engines.append(engine(shown[node.name], node))
         elif node.op not in STRUCTURAL:
             name = shown[node.name] = scope.sub("", node.name)
-            rejected.append(Rejected(name, node.op, segmented.reasons.get(name, too_few)))
+            called = {reference.name for reference in graph_defs.references(node)}
+            why = "it calls a function, which TF-TRT converts apart" if called else too_few
+            rejected.append(Rejected(name, node.op, segmented.reasons.get(name, why)))
+    # TF-TRT also converts a function that has the attribute `_tftrt_convert_function`.
+    for function in graph_defs.functions_used(definition.node, definition).values():
+        for node in function.node_def:
+            if node.op == ENGINE:
+                engines.append(
+                    engine(f"{function.signature.name}/{graphs.engine_name(node)}", node)
+                )
     return Report(
         "partitioned" if reason else "engines",
         reason,

@@ -23,6 +23,7 @@ class Settings:
     Attributes:
         simplify: Whether grappler prunes and folds the graph first, as TF-TRT usually has it do.
         xla: Whether XLA compiles the ops between the engines.
+        calibrate: Whether INT8 calibrates. That and `max_batch_size` vary only in graph-mode tests.
     """
 
     precision: str = "FP32"
@@ -31,6 +32,8 @@ class Settings:
     strict: bool = False
     simplify: bool = True
     xla: bool = False
+    calibrate: bool = True
+    max_batch_size: int | None = None
 
     def changed(self, op: str, **given: Any) -> "Settings":
         """A copy with each argument of `op` that is not None, checked."""
@@ -38,7 +41,7 @@ class Settings:
         for name, value in changes.items():
             if name == "precision":
                 changes[name] = arguments.choice(op, name, value, PRECISIONS)
-            elif name == "minimum_segment_size":
+            elif name in ("minimum_segment_size", "max_batch_size"):
                 changes[name] = arguments.integer(op, name, value, minimum=1)
             elif value in (True, False):
                 changes[name] = bool(value)

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 from tf_flowext._src.base import arguments, model_versions, signatures
 from tf_flowext._src.native import dispatch
+from tf_flowext._src.storage.store import Variable
 from tf_flowext._src.tensorrt.settings import Settings
 
 
@@ -29,6 +30,7 @@ class Source:
         results: The nesting of the outputs.
         settings: A job's own.
         owner: What keeps the variables alive.
+        variables: Those of a job that it reads, by name.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Source:
     results: Any = None
     settings: Settings = dataclasses.field(default_factory=Settings)
     owner: Any = None
+    variables: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tf.Tensor]:
         """The arguments of a call, checked and flat."""
@@ -149,7 +152,14 @@ def traced(name: str, call: Callable[..., Any], parameters: dict[str, Any], owne
 def _job(op: str, job: Any) -> Source:
     with job._portable(op) as (forward, specs):
         source = traced(f"job {job.name!r}", dispatch.without_autograph(forward), specs, job)
-    return dataclasses.replace(source, settings=job._options.tensorrt.settings())
+    used = {id(handle) for handle in source.function.captured_inputs}
+    variables = {
+        name: variable
+        for name, variable in job._session.variables.items()
+        if any(id(shard.handle) in used for shard in variable.shards)
+    }
+    settings = job._options.tensorrt.settings()
+    return dataclasses.replace(source, settings=settings, variables=variables)
 
 
 def _keras(op: str, model: Any, input_signature: Any) -> Source:
