@@ -25,7 +25,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
-.PHONY: environments graphviz wheel matrix test-install reference programs
+.PHONY: environments graphviz wheel matrix test-install reference programs test-tftrt
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -50,6 +50,12 @@ test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 	$(OLDEST)/bin/python $(PYTEST) --thorough
+
+# TensorFlow's own TF-TRT tests. TENSORFLOW names a checkout, and without it they are cloned.
+TFTRT_TESTS = -m tools.tftrt_tests $(if $(TENSORFLOW),--checkout '$(TENSORFLOW)') $(ARGS)
+test-tftrt: $(VENV)/test.stamp $(OLDEST)/test.stamp
+	$(OLDEST)/bin/python $(TFTRT_TESTS)
+	$(TRT) $(VENV)/bin/python $(TFTRT_TESTS)
 
 wheel: dist/wheel.stamp
 
