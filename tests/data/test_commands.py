@@ -50,6 +50,7 @@ def test_pack_keeps_the_pixels_and_labels_the_identities(people, tmp_path, capsy
         "version": 1,
         "parts": 2,
         "records": 3,
+        "bytes": [len((packed / f"part-{index}").read_bytes()) for index in range(2)],
         "identities": ["Ann Lée", "Cy"],
     }
     features = {"encoded": flow.data.ImageFeature(), "label": tf.io.FixedLenFeature((), tf.int32)}
@@ -58,7 +59,7 @@ def test_pack_keeps_the_pixels_and_labels_the_identities(people, tmp_path, capsy
     assert found == [(0, FACE.tolist()), (0, FACE.tolist()), (1, FACE[::-1].tolist())]
 
     (packed / "part-1").write_bytes(b"")
-    with pytest.raises(SystemExit, match="was packed with 3 records, but has 2"):
+    with pytest.raises(SystemExit, match=r"part-1 was packed with \d+ bytes, but has 0"):
         run("inspect", packed)
     (packed / "part-1").unlink()
     with pytest.raises(SystemExit, match=r"expected part-0 to part-1 .* part-1 is missing"):
@@ -74,6 +75,7 @@ def test_the_demo_reads_the_same_images_from_packed_records(people, tmp_path):
     assert [x.shape for x in packed] == [(2, 8, 8, 3), (1, 8, 8, 3)]
     assert [x.tolist() for x in packed] == [x.tolist() for x in loose]
     files.write_parts(tmp_path / "packed", numbered(0))
+    (tmp_path / "packed" / "manifest.json").unlink()
     with pytest.raises(SystemExit, match=r"part-0, record 0: the feature `.*` is missing"):
         main(["demo", f"--data={tmp_path / 'packed'}", f"--output={tmp_path / 'x.png'}"])
 
@@ -108,6 +110,13 @@ def test_inspect_sums_up_the_features(tmp_path, capsys):
         "  id: 3",
         "  x: 3.0, 1.5",
     ]
+
+
+def test_inspect_sends_no_control_character_to_the_terminal(tmp_path, capsys):
+    odd = record(**{"\x1b[2Jé\n": (BYTES, [b"\x1b\x07"])})
+    run("inspect", files.write_parts(tmp_path, [odd]), "--show=1")
+    lines = capsys.readouterr().out.split("\n")
+    assert all(map(str.isprintable, lines)) and lines[-2] == r"  \x1b[2Jé\n: b'\x1b\x07'"
 
 
 @pytest.mark.parametrize(

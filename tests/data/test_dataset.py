@@ -152,6 +152,7 @@ def test_a_bad_feature_names_its_record(tmp_path, implementation):
         message = f"part-{index}, record 1: the feature `id` {complaint}"
         with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape(message)):
             next(batches)
+        assert next(batches)["id"].numpy().tolist() == [0]
 
 
 def test_a_corrupt_image_names_its_record(tmp_path):
@@ -159,10 +160,11 @@ def test_a_corrupt_image_names_its_record(tmp_path):
     batches = [[png, png[:200]], [jpeg[:-300], jpeg], [b"", b"text"], [png, jpeg]]
     write_parts(tmp_path, [record(image=(BYTES, [x])) for batch in batches for x in batch])
     results = iter(Dataset(tmp_path, {"image": flow.data.ImageFeature(4)}, batch_size=2))
-    for number in (1, 2, 4):
+    for number, is_followed_by_one in {1: True, 2: True, 4: False, 5: False}.items():
         message = f"part-0, record {number}: the feature `image` is not a whole JPEG"
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             next(results)
+        assert not is_followed_by_one or next(results)["image"].shape == (1, 4, 4, 3)
     assert next(results)["image"].shape == (2, 4, 4, 3)
 
 

@@ -1,4 +1,4 @@
-"""Warnings that are worth saying once."""
+"""Text for the user: warnings that are worth saying once, and names that are safe to show."""
 
 import functools
 
@@ -9,3 +9,8 @@ from absl import logging
 def warn_once(message: str) -> None:
     """Logs `message` the first time that this process meets it."""
     logging.warning("tf_flowext: %s", message)
+
+
+def printable(text: str) -> str:
+    """`text` with an escape in place of each character that a terminal would act on, or hide."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

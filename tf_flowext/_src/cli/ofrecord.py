@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import drafts
+from tf_flowext._src.base.notices import printable
 from tf_flowext._src.cli import parsing
 from tf_flowext._src.cli.errors import CommandError, reporting
 from tf_flowext._src.cli.parsing import at_least
@@ -65,7 +66,8 @@ def pack(options: argparse.Namespace) -> None:
     with drafts.new_folder("pack", options.output, last="part-0") as work:
         count = _deal(records, work, options.parts)
         facts = {"format": "ofrecord", "version": parts.MANIFEST_VERSION, "parts": options.parts}
-        facts |= {"records": count, "identities": names}
+        sizes = [(work / f"part-{index}").stat().st_size for index in range(options.parts)]
+        facts |= {"records": count, "bytes": sizes, "identities": names}
         (work / parts.MANIFEST).write_text(json.dumps(facts, indent=1) + "\n", encoding="utf-8")
     skipped = len(stream.skipped())
     print(
@@ -120,7 +122,7 @@ def inspect(options: argparse.Namespace) -> None:
                 seen[parser.key, kind] = tally
 
     for index, (path, size) in enumerate(zip(files.paths, files.sizes, strict=True)):
-        print(f"{path}: {_counted(per_file[index], 'record')}, {size:,} bytes")
+        print(f"{printable(path)}: {_counted(per_file[index], 'record')}, {size:,} bytes")
     print(f"total: {_counted(per_file.total(), 'record')} in {_counted(len(files.paths), 'file')}")
     for (key, kind), (total, least, most) in sorted(seen.items()):
         names = {wire.MISSING: "missing", wire.NOT_ONE_STRING: "strings"}
@@ -130,23 +132,11 @@ def inspect(options: argparse.Namespace) -> None:
             f"feature {key!r}: {amount * (kind > wire.UNSET)}{holds} in {_counted(total, 'record')}"
         )
     for where, message in messages[: options.show]:
-        print(where)
+        print(printable(where))
         for key, feature in sorted(message.feature.items()):
             values = getattr(feature, feature.WhichOneof("kind") or "bytes_list").value
             shown = [f"{x!r:.40}" for x in values[:_SHOWN]] + ["..."] * (len(values) > _SHOWN)
-            print(f"  {key}: {', '.join(shown)}")
-    for path in options.paths:
-        _require_all_packed(op, parts.path_of(op, "PATH", path), files, per_file)
-
-
-def _require_all_packed(op: str, folder: str, files: framing.Files, per_file: Any) -> None:
-    """A part that is cut between two records looks whole, but the manifest has their number."""
-    if tf.io.gfile.isdir(folder) and (facts := parts.manifest(op, folder)):
-        found = sum(per_file[files.paths.index(path)] for path in parts.listed(op, folder))
-        if found != facts.get("records", found):
-            raise CommandError(
-                f"{op}: {folder} was packed with {facts['records']} records, but has {found}"
-            )
+            print(f"  {printable(key)}: {', '.join(shown)}")
 
 
 def _message(where: str, record: bytes) -> Any:

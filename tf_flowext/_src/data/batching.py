@@ -76,7 +76,7 @@ def resize(
         raise ValueError(f"{op}: the images have {given.item.shape[2]} channels, got {channels=}")
     size = arguments.integers(op, "target_size", target_size, 1)[::-1]
     wanted = tf.uint8 if dtype is None else arguments.dtype(op, dtype)
-    blob = given.then(
+    blob = given.then_in_any_order(
         lambda x, _: pixels.converted(pixels.resize(x, size, how), wanted),
         (*size, channels),
         wanted,
@@ -121,18 +121,18 @@ def _keeping_aspect(
         return pixels.size_keeping_aspect(x, target, least, most, by_longer)
 
     dims = (None, None, given.item.shape[2])
-    return given.then(lambda x, _: pixels.resize(x, size_of(x), how), dims), size_of
+    return given.then_in_any_order(lambda x, _: pixels.resize(x, size_of(x), how), dims), size_of
 
 
 def _new_size(op: str, given: TensorBuffer, size_of: Any) -> Value:
-    return given.then(lambda x, _: size_of(x)[::-1], (2,), tf.int32).dense(op)
+    return given.measured(lambda x, _: size_of(x)[::-1], (2,), tf.int32).dense(op)
 
 
 def _scale(op: str, given: TensorBuffer, size_of: Any) -> Value:
     def scale(x: tf.Tensor, _: Any) -> tf.Tensor:
         return tf.cast(size_of(x) / tf.shape(x)[:2], tf.float32)[::-1]
 
-    return given.then(scale, (2,), tf.float32).dense(op)
+    return given.measured(scale, (2,), tf.float32).dense(op)
 
 
 @public
@@ -188,7 +188,7 @@ def crop_mirror_normalize(
         batch = batch if window == sides else apply(op, crop, batch, rule=rules.batch([4], [4]))
     else:
         roomy = given.checked(op, lambda s: s[:2] >= window, complaint, tuple(given.item.shape))
-        batch = roomy.then(lambda x, _: crop(x), (*window, count)).dense(op)
+        batch = roomy.then_in_any_order(lambda x, _: crop(x), (*window, count)).dense(op)
 
     def finish(x: tf.Tensor, *flags: tf.Tensor) -> tf.Tensor:
         if flags:
@@ -252,10 +252,11 @@ def image_decoder_random_crop_resize(
 ) -> Value:
     """From image files, a random window of each, scaled bilinearly: a uint8 NHWC blob in RGB.
 
-    `num_workers`, `warmup_size` and `max_num_pixels` change nothing.
+    An image of more than `max_num_pixels`, by default 2^26 and at most 2^27, is an error.
+    `num_workers` and `warmup_size` change nothing.
     """
     op = "image_decoder_random_crop_resize"
     size = arguments.integers(op, "the target size", (target_height, target_width), 1)
-    given = images.decoded(op, input_blob, "RGB")
+    given = images.decoded(op, input_blob, "RGB", max_num_pixels)
     windows = images.cropped(op, given, num_attempts, seed, random_area, random_aspect_ratio)
     return windows.then(lambda x, _: pixels.resize(x, size, "bilinear"), (*size, 3)).dense(op)

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.data import faults, items, pipeline
+from tf_flowext._src.data import faults, items, pipeline, pixels
 from tf_flowext._src.jobs.core import operands, randomness
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value, apply, apply_to_parts, public
@@ -33,6 +33,7 @@ class TensorBuffer:
         columns: The blobs, tensors or reader's columns that it is computed from. Unless they are
             a reader's, "origin" is left out.
         whole: The tensor that it was made from, while no op has changed it.
+        owes_swap: Whether `steps` give RGB images, which have yet to become BGR.
     """
 
     shape: Size
@@ -43,6 +44,7 @@ class TensorBuffer:
     decoding: items.Decoding | None = None
     steps: tuple[items.Step, ...] = ()
     whole: Value = None
+    owes_swap: bool = False
 
     def __repr__(self) -> str:
         return (
@@ -54,6 +56,12 @@ class TensorBuffer:
         self, step: items.Step, dims: Dims, dtype: Any = None, **columns: Any
     ) -> "TensorBuffer":
         """With one more `step`, which gives items of shape `dims` and may read more `columns`."""
+        return self._swapped().then_in_any_order(step, dims, dtype, **columns)
+
+    def then_in_any_order(
+        self, step: items.Step, dims: Dims, dtype: Any = None, **columns: Any
+    ) -> "TensorBuffer":
+        """As `then`, for a step from images to images that treats all channels alike."""
         return dataclasses.replace(
             self,
             item=tf.TensorSpec(dims, dtype or self.item.dtype),
@@ -62,6 +70,16 @@ class TensorBuffer:
             whole=None,
         )
 
+    def measured(self, step: items.Step, dims: Dims, dtype: tf.DType) -> "TensorBuffer":
+        """As `then`, for a step that looks only at an image's shape."""
+        return dataclasses.replace(self, owes_swap=False).then(step, dims, dtype)
+
+    def _swapped(self) -> "TensorBuffer":
+        if not self.owes_swap:
+            return self
+        steps = (*self.steps, lambda x, _: pixels.swapped(x))
+        return dataclasses.replace(self, steps=steps, owes_swap=False)
+
     def randomly(
         self,
         op: str,
@@ -69,12 +87,20 @@ class TensorBuffer:
         function: Callable[[tf.Tensor, philox.Stream], tf.Tensor],
         dims: Dims,
     ) -> "TensorBuffer":
-        """With `function(item, stream)`, where each item has new random numbers at each call."""
+        """With `function(item, stream)`, where each item has new random numbers at each call.
+
+        The function must treat all channels alike.
+        """
         if "serial" in self.columns:
-            trace = tracing.require(op)
-            key = philox.fresh_key(f"{trace.job}-{trace.count('random item')}")
-            key = key if seed is None else philox.key_of(arguments.integer(op, "seed", seed))
-            return self.then(lambda x, row: function(x, philox.Stream(key, row["serial"])), dims)
+            number = tracing.require(op).count("random item")
+            key = None if seed is None else philox.key_of(arguments.integer(op, "seed", seed))
+
+            def step(x: tf.Tensor, row: items.Columns) -> tf.Tensor:
+                if key is None:
+                    return function(x, philox.Stream(row["key"], row["serial"]).fork(number))
+                return function(x, philox.Stream(key, row["serial"]))
+
+            return self.then_in_any_order(step, dims)
         stream, name = randomness.stream(op, seed), f"key{len(self.steps)}"
 
         def draw(part: Part, data: tf.Tensor) -> tf.Tensor:
@@ -84,7 +110,9 @@ class TensorBuffer:
 
         data = self.columns["data"]
         keys = apply_to_parts(op, draw, data, rule=rules.batch([len(data.shape)], [1]))
-        return self.then(lambda x, row: function(x, philox.Stream(row[name])), dims, **{name: keys})
+        return self.then_in_any_order(
+            lambda x, row: function(x, philox.Stream(row[name])), dims, **{name: keys}
+        )
 
     def checked(
         self,
@@ -104,13 +132,13 @@ class TensorBuffer:
             passed = faults.unless(tf.reduce_all(holds(tf.shape(x))), x, message)
             return tf.ensure_shape(passed, dims)
 
-        return self.then(step, dims)
+        return self.then_in_any_order(step, dims)
 
     def dense(self, op: str) -> Value:
         """The items on one leading axis, padded with zeros where their shapes differ."""
 
         def step(x: tf.Tensor, row: items.Columns) -> tf.Tensor:
-            for each in self.steps:
+            for each in self._swapped().steps:
                 x = each(x, row)
             return tf.ensure_shape(x, self.item.shape)
 

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.data import faults, framing, items, parts, pixels
+from tf_flowext._src.data import faults, framing, items, parts, pixels, sifting
 from tf_flowext._src.data.features import Parser
 from tf_flowext._src.native import dispatch
 
@@ -23,15 +23,19 @@ class ImageFeature:
     Attributes:
         size: The (height, width) to scale it to. Without one, a batch is padded with zeros.
         color_space: `"RGB"`, `"BGR"` or `"GRAY"`.
+        max_num_pixels: A file that declares more is an error. The default is 2^26, and at most 2^27.
     """
 
     size: tuple[int, ...] | None = None
     color_space: str = "RGB"
+    max_num_pixels: int | None = None
 
     def __post_init__(self) -> None:
         op = "ImageFeature"
         space = arguments.choice(op, "color_space", self.color_space, pixels.CHANNELS)
         object.__setattr__(self, "color_space", space)
+        if self.max_num_pixels is not None:
+            arguments.integer(op, "max_num_pixels", self.max_num_pixels, 1)
         if self.size is not None:
             object.__setattr__(self, "size", arguments.per_axis(op, "size", self.size, 2))
 
@@ -47,6 +51,9 @@ def OFRecordDataset(
     max_record_bytes: int = parts.MAX_RECORD_BYTES,
 ) -> tf.data.Dataset:
     """One pass over OFRecord files, prefetched. An error names the file and the record.
+
+    Each bad record is one error, so `ignore_errors()` drops that record alone. Its batch is then one
+    short, or with `drop_remainder` is filled from the next.
 
     Args:
         filenames: A file, a folder of parts, or a list of these.
@@ -69,65 +76,114 @@ def OFRecordDataset(
 
     order = tf.data.Dataset.range(len(files.paths))
     if shuffle_buffer_size is None:
-        batches = files.read(order).rebatch(size, drops)
+        batches = files.read(order, raises=False).rebatch(size)
     else:
         held = arguments.integer(_OP, "shuffle_buffer_size", shuffle_buffer_size, 1)
-        records = files.read(order.shuffle(len(files.paths), seed)).unbatch()
-        batches = records.shuffle(held, seed).batch(size, drops)
-    if features is None:
-        batches = batches.map(dispatch.without_autograph(lambda records, _: records))
-    else:
-        batches = _decoded(batches, features, files, size if drops else None)
+        records = files.read(order.shuffle(len(files.paths), seed), raises=False).unbatch()
+        batches = records.shuffle(held, seed).batch(size)
+    batches = _serialised(batches) if features is None else _decoded(batches, features, files)
+    batches = sifting.refilled(batches, size) if drops else batches
+    batches = sifting.raising(batches, size if drops else None)
     if batch_size is None:
         singles = batches.prefetch(2).unbatch()
         return singles.map(_unpadded) if _unsized(features) else singles
     return (batches.map(_padded) if _unsized(features) else batches).prefetch(2)
 
 
+def _framed(records: tf.Tensor, origins: tf.Tensor) -> faults.Verdict:
+    return faults.Verdict(origins != framing.FAULT, lambda index: records[index])
+
+
+def _serialised(batches: tf.data.Dataset) -> tf.data.Dataset:
+    @dispatch.without_autograph
+    def sift(records: tf.Tensor, origins: tf.Tensor) -> sifting.Sifted:
+        return sifting.sifted([_framed(records, origins)], records, lambda flags: records[flags])
+
+    return batches.map(sift)
+
+
 def _decoded(
-    batches: tf.data.Dataset, features: Mapping[str, Any], files: framing.Files, size: int | None
+    batches: tf.data.Dataset, features: Mapping[str, Any], files: framing.Files
 ) -> tf.data.Dataset:
+    """The `Sifted` features of each batch of records."""
     parsers = {key: Parser.of(_OP, key, files.describe) for key in features}
     for key, feature in features.items():
         _require_supported(key, feature)
-    images = {key: x for key, x in features.items() if isinstance(x, ImageFeature)}
+    decodings = {
+        key: items.Decoding.of(_OP, faults.feature(key), x.color_space, x.max_num_pixels)
+        for key, x in features.items()
+        if isinstance(x, ImageFeature)
+    }
 
-    @dispatch.without_autograph
-    def parse(records: tf.Tensor, origins: tf.Tensor) -> dict[str, tf.Tensor]:
-        return {
-            key: parsers[key].strings(records, origins)
-            if key in images or x.dtype == tf.string
-            else parsers[key].numbers(records, origins, x.shape, tf.as_dtype(x.dtype), pads=False)
+    def parse(records: tf.Tensor, origins: tf.Tensor) -> tuple[Any, list[faults.Verdict]]:
+        # Every message of a bad record is computed, so even a fault needs an origin in a file.
+        known = tf.maximum(origins, 0)
+        judged = {
+            key: parsers[key].judged_strings(records, known)
+            if key in decodings or x.dtype == tf.string
+            else parsers[key].judged_numbers(
+                records, known, x.shape, tf.as_dtype(x.dtype), pads=False
+            )
             for key, x in features.items()
         }
+        verdicts = [_framed(records, origins), *(verdict for _, verdict in judged.values())]
+        return {key: values for key, (values, _) in judged.items()}, verdicts
+
+    def sift(values: Any, verdicts: list[faults.Verdict], arrived: Any) -> sifting.Sifted:
+        def only(is_good: tf.Tensor) -> Any:
+            def rows(key: str) -> Any:
+                flags = tf.gather(is_good, arrived[key]) if key in arrived else is_good
+                return tf.nest.map_structure(
+                    lambda x: tf.gather(x, tf.where(flags)[:, 0]), values[key]
+                )
+
+            return {key: rows(key) for key in values}
+
+        return sifting.sifted(verdicts, values, only)
 
     @dispatch.without_autograph
-    def decode(records: tf.Tensor, origins: tf.Tensor) -> tf.data.Dataset:
-        parsed = parse(records, origins)
+    def without_images(records: tf.Tensor, origins: tf.Tensor) -> sifting.Sifted:
+        return sift(*parse(records, origins), {})
+
+    @dispatch.without_autograph
+    def with_images(records: tf.Tensor, origins: tf.Tensor) -> tf.data.Dataset:
+        values, verdicts = parse(records, origins)
         columns = {
-            key: picture(key, x, origins) if key in images else tf.data.Dataset.from_tensors(x)
-            for key, x in parsed.items()
+            key: {"data": values[key], "origin": tf.maximum(origins, 0)} for key in decodings
         }
-        return tf.data.Dataset.zip(columns)
 
-    def picture(key: str, encoded: tf.Tensor, origins: tf.Tensor) -> tf.data.Dataset:
-        wanted = images[key].size
+        @dispatch.without_autograph
+        def joined(found: Any) -> sifting.Sifted:
+            arrived = {key: indices for key, (indices, _) in found.items()}
+            pictures = {key: result for key, (_, (result,)) in found.items()}
+            more = [
+                x.verdict(columns[key], arrived[key], files.describe)
+                for key, x in decodings.items()
+            ]
+            return sift(values | pictures, verdicts + more, arrived)
 
-        def finish(image: tf.Tensor, _: Any) -> Any:
-            if wanted is None:
-                return image, tf.shape(image)
-            return tf.ensure_shape(pixels.resize(image, wanted, "auto"), [*wanted, None])
-
-        def batched(result: Any) -> Any:
-            return tf.nest.map_structure(lambda x: tf.ensure_shape(x, [size, *x.shape[1:]]), result)
-
-        decoding = items.Decoding(_OP, faults.feature(key), images[key].color_space)
-        columns = {"data": encoded, "origin": origins}
-        results = items.computed(columns, decoding, [finish], files.describe, beside_others=True)
-        return results.map(dispatch.without_autograph(batched))
+        pictures = {
+            key: items.for_decodable(columns[key], x, [_finishing(features[key])], True)
+            for key, x in decodings.items()
+        }
+        return tf.data.Dataset.zip(pictures).map(joined)
 
     ahead = batches.prefetch(2)
-    return items.for_each_batch(ahead, decode) if images else ahead.map(parse)
+    return items.for_each_batch(ahead, with_images) if decodings else ahead.map(without_images)
+
+
+def _finishing(feature: ImageFeature) -> items.Step:
+    """What follows the decoding of an image. Without a size, it gives the image and its shape."""
+
+    def finish(image: tf.Tensor, _: Any) -> Any:
+        if feature.size:
+            image = tf.ensure_shape(
+                pixels.resize(image, feature.size, "auto"), [*feature.size, None]
+            )
+        image = pixels.swapped(image) if feature.color_space == "BGR" else image
+        return image if feature.size else (image, tf.shape(image))
+
+    return finish
 
 
 def _require_supported(key: str, feature: Any) -> None:
@@ -152,7 +208,12 @@ def _unsized(features: Mapping[str, Any] | None) -> bool:
 
 @dispatch.without_autograph
 def _padded(batch: dict[str, Any]) -> dict[str, tf.Tensor]:
-    return {key: x[0] if isinstance(x, tuple) else x for key, x in batch.items()}
+    def trimmed(images: tf.Tensor, shapes: tf.Tensor) -> tf.Tensor:
+        """An image that is no longer in the batch may have been its largest."""
+        largest = tf.reduce_max(shapes, 0)
+        return images[:, : largest[0], : largest[1]]
+
+    return {key: trimmed(*x) if isinstance(x, tuple) else x for key, x in batch.items()}
 
 
 @dispatch.without_autograph

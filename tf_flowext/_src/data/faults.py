@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -10,6 +10,23 @@ import tensorflow as tf
 Describe = Callable[[tf.Tensor], tf.Tensor]
 # An origin is one int64: the file's index above this many bits of the record's number.
 NUMBER_BITS = 40
+
+
+class Verdict(NamedTuple):
+    """The result of checking a batch.
+
+    Attributes:
+        is_good: A flag for each record.
+        message: From the index of a bad record, its error.
+    """
+
+    is_good: Any
+    message: Callable[[tf.Tensor], tf.Tensor]
+
+    def enforced(self, values: Any) -> Any:
+        """`values`, unless a record is bad. Then it raises for the first."""
+        is_good = self.is_good
+        return unless(tf.reduce_all(is_good), values, lambda: self.message(first(~is_good)))
 
 
 def in_files(files: Sequence[str]) -> Describe:

@@ -34,6 +34,18 @@ class Parser:
         self, records: tf.Tensor, origins: tf.Tensor, shape: Any, dtype: tf.DType, *, pads: bool
     ) -> tf.Tensor:
         """Any list of numbers, or one string as signed bytes, cast to `dtype`."""
+        values, verdict = self.judged_numbers(records, origins, shape, dtype, pads=pads)
+        return verdict.enforced(values)
+
+    def strings(self, records: tf.Tensor, origins: tf.Tensor) -> tf.Tensor:
+        """The one string of a bytes feature."""
+        values, verdict = self.judged_strings(records, origins)
+        return verdict.enforced(values)
+
+    def judged_numbers(
+        self, records: tf.Tensor, origins: tf.Tensor, shape: Any, dtype: tf.DType, *, pads: bool
+    ) -> tuple[tf.Tensor, faults.Verdict]:
+        """As `numbers`, with a verdict in place of an error."""
         width = math.prod(shape)
         found = self.find(records, dtype, width)
         fits = found.counts <= width if pads else found.counts == width
@@ -44,17 +56,19 @@ class Parser:
             return faults.text("has ", found.counts[index], wanted)
 
         values = tf.reshape(found.values, [tf.size(records), *shape])
-        return self._checked(values, is_good, found, origins, complaint)
+        return values, self._verdict(is_good, found, origins, complaint)
 
-    def strings(self, records: tf.Tensor, origins: tf.Tensor) -> tf.Tensor:
-        """The one string of a bytes feature."""
+    def judged_strings(
+        self, records: tf.Tensor, origins: tf.Tensor
+    ) -> tuple[tf.Tensor, faults.Verdict]:
+        """As `strings`, with a verdict in place of an error."""
         found = self.find(records, with_strings=True)
 
         def complaint(index: tf.Tensor) -> tf.Tensor:
             kind = tf.gather(KIND_NAMES, tf.clip_by_value(found.kinds[index], 0, wire.INT64))
             return faults.text("must hold bytes, but holds ", kind, " values")
 
-        return self._checked(found.strings, found.kinds == wire.BYTES, found, origins, complaint)
+        return found.strings, self._verdict(found.kinds == wire.BYTES, found, origins, complaint)
 
     def find(
         self,
@@ -79,16 +93,14 @@ class Parser:
         found.values.set_shape([records.shape[0], width])
         return found._replace(values=tf.cast(found.values, dtype))
 
-    def _checked(
+    def _verdict(
         self,
-        values: tf.Tensor,
         is_good: tf.Tensor,
         found: wire.Found,
         origins: tf.Tensor,
         complaint: Callable[[tf.Tensor], tf.Tensor],
-    ) -> tf.Tensor:
-        def message() -> tf.Tensor:
-            index = faults.first(~is_good)
+    ) -> faults.Verdict:
+        def message(index: tf.Tensor) -> tf.Tensor:
             cause = complaint(index)
             for kind, words in {
                 wire.MALFORMED: "cannot be read, because the record is not an OFRecord message",
@@ -100,4 +112,4 @@ class Parser:
             where = self.describe(origins[index])
             return faults.text(self.op, ": ", where, ": ", faults.feature(self.key), " ", cause)
 
-        return faults.unless(tf.reduce_all(is_good), values, message)
+        return faults.Verdict(is_good, message)

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
+from tf_flowext._src.base.progress import Progress
+from tf_flowext._src.data import positions
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.sharding import layouts, notes, transfer
@@ -88,6 +90,7 @@ def dataset_reader(dataset: Any, name: str | None = None) -> Any:
     An element is the whole batch. It is split over the devices if its size is static, as after
     `batch(size, drop_remainder=True)`. The call after the last element raises
     `tf.errors.OutOfRangeError` and changes nothing, and the one after that starts a new pass.
+    A checkpoint holds its position: after a load, it goes through that pass up to there.
 
     Args:
         dataset: One that was made outside the job, or a function that makes one.
@@ -106,6 +109,7 @@ def dataset_reader(dataset: Any, name: str | None = None) -> Any:
 class _Passes:
     def __init__(self, op: str, job: str, dataset: Any) -> None:
         self._end = f"{op}: the dataset of job {job!r} has ended; the next call starts it again"
+        self._given = dataset
         with on_host():
             self._dataset = dataset() if callable(dataset) else dataset
             if not isinstance(self._dataset, tf.data.Dataset):
@@ -122,13 +126,45 @@ class _Passes:
                     f"{op}: the dataset must give dense tensors of known rank, got {spec}; "
                     "use padded_batch or tf.ensure_shape"
                 )
+        shapes = [
+            (spec.dtype.name, spec.shape.as_list()[1:]) for spec in tf.nest.flatten(self.specs)
+        ]
+        self._position = positions.Position(op, shapes)
+        self._place: positions.Place | None = None
         self._iterator: Any = None
+        self._passes_begun = 0
 
     def next(self) -> Any:
-        if self._iterator is None:
-            self._iterator = iter(self._dataset.prefetch(1))
+        place = self._position.read()
+        if place != self._place or self._iterator is None:
+            self._start_at(place)
+        # An element that raises has had its turn too.
+        self._move_to(place._replace(taken=place.taken + 1))
         try:
             return next(self._iterator)
         except StopIteration:
             self._iterator = None
+            self._move_to(positions.Place(place.key, place.passes + 1))
             raise tf.errors.OutOfRangeError(None, None, self._end) from None
+
+    def _move_to(self, place: positions.Place) -> None:
+        self._place = place
+        self._position.write(place)
+
+    def _start_at(self, place: positions.Place) -> None:
+        self._iterator = None
+        if place.passes < self._passes_begun and callable(self._given):
+            self._dataset, self._passes_begun = self._given(), 0
+        # A shuffle draws its next seed for each iterator, even one that is never used.
+        for _ in range(self._passes_begun, place.passes):
+            iter(self._dataset)
+        self._passes_begun = max(self._passes_begun, place.passes) + 1
+        iterator = iter(self._dataset.prefetch(1))
+        for _ in Progress("resuming the dataset", items=range(place.taken), unit=" batches"):
+            try:
+                next(iterator)
+            except StopIteration:
+                break
+            except tf.errors.InvalidArgumentError:  # The first run has reported that element.
+                continue
+        self._iterator = iterator

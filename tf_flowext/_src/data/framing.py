@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.data import faults, parts
 from tf_flowext._src.native import dispatch
 
 _HEADER = 8
 BLOCK_BYTES = 1 << 20
+# The origin of a message that stands in for a record.
+FAULT = -1
 
 
 class Block(NamedTuple):
@@ -26,33 +29,70 @@ class Block(NamedTuple):
 
 
 class Files:
-    """OFRecord files, with the sizes that they have now."""
+    """OFRecord files, with the sizes that they have now. A packed part is held to its manifest."""
 
     def __init__(self, op: str, paths: Sequence[str], limit: int) -> None:
         self.op, self.paths, self._limit = op, list(paths), limit
         self.sizes = [parts.size(op, path) for path in paths]
+        self._packed = parts.packed_counts(op, self.paths, self.sizes)
+        self._counts = list(self._packed)
         self.describe = faults.in_files(self.paths)
         self._is_native = all(map(parts.is_local, paths)) and is_native(op)
 
-    def read(self, indices: tf.data.Dataset) -> tf.data.Dataset:
-        """`(records, origins)`, a block at a time, from the files with these `indices` in turn."""
+    def read(self, indices: tf.data.Dataset, *, raises: bool = True) -> tf.data.Dataset:
+        """`(records, origins)`, a block at a time, from the files with these `indices` in turn.
+
+        Args:
+            raises: If false, a fault gives its message as a record, whose origin is `FAULT`.
+        """
+
+        def unless(is_good: tf.Tensor, result: Any, message: Any) -> Any:
+            if raises:
+                return faults.unless(is_good, result, message)
+            return tf.cond(is_good, lambda: result, lambda: (message()[None], _int64(FAULT)[None]))
 
         @dispatch.without_autograph
         def one_file(index: tf.Tensor) -> tf.data.Dataset:
             path = tf.gather(tf.constant(self.paths), index)
             size = tf.gather(tf.constant(self.sizes, tf.int64), index)
+            packed = [-1 if count is None else count for count in self._packed]
+            wanted = tf.gather(tf.constant(packed, tf.int64), index)
 
             @dispatch.without_autograph
             def checked(block: Block) -> tuple[tf.Tensor, tf.Tensor]:
                 origin = index * 2**faults.NUMBER_BITS + block.number
                 count = tf.size(block.records, tf.int64)
                 result = block.records, tf.range(origin, origin + count)
-                return faults.unless(count > 0, result, lambda: self._fault(block, origin, size))
+                return unless(count > 0, result, lambda: self._fault(block, origin, size))
 
-            blocks = _native_blocks if self._is_native else _stock_blocks
-            return blocks(path, size, self._limit).map(checked)
+            @dispatch.without_autograph
+            def with_count(block: Block) -> tf.data.Dataset:
+                """A part that is cut between two records looks whole, but its last block is early."""
+                count = tf.size(block.records, tf.int64)
+                used = tf.reduce_sum(_bytes_in(block.records)) + _HEADER * count
+                is_wrong = (block.offset + used == size) & (block.number + count != wanted)
+                words = " was packed with ", wanted, " records, but has ", block.number + count
+                message = faults.text(self.op, ": ", path, *words, "; ", parts.REMEDY)
+                turns = tf.data.Dataset.range(1 + tf.cast(is_wrong & (wanted >= 0), tf.int64))
+                turn = lambda i: unless(i == 0, checked(block), lambda: message)  # noqa: E731
+                return turns.map(dispatch.without_autograph(turn))
+
+            blocks = (_native_blocks if self._is_native else _stock_blocks)(path, size, self._limit)
+            return blocks.flat_map(with_count) if max(packed) >= 0 else blocks.map(checked)
 
         return indices.flat_map(one_file)
+
+    def count(self, index: int) -> int:
+        """The number of records in one file. Unless a manifest has it, the file is read once."""
+        if (count := self._counts[index]) is None:
+            count, blocks = 0, self.read(tf.data.Dataset.from_tensors(_int64(index)))
+            lengths = blocks.map(dispatch.without_autograph(lambda records, _: _bytes_in(records)))
+            with Progress(f"counting {self.paths[index]}", self.sizes[index]) as progress:
+                for some in untuned(lengths).as_numpy_iterator():
+                    count += len(some)
+                    progress.advance(int(some.sum()) + _HEADER * len(some))
+            self._counts[index] = count
+        return count
 
     def _fault(self, block: Block, origin: tf.Tensor, size: tf.Tensor) -> tf.Tensor:
         left, length = size - block.offset - _HEADER, block.length
@@ -76,6 +116,17 @@ def is_native(op: str) -> bool:
     """Whether to use the native ops. Strings are always on a CPU."""
     with tf.device("/device:CPU:0"):
         return dispatch.choose(op) is not dispatch.Route.COMPOSITE
+
+
+def untuned(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """For a pipeline whose buffers and thread counts are all fixed.
+
+    TensorFlow's tuning thread can sleep through its cancellation, so that freeing an iterator
+    blocks for up to a minute.
+    """
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
 
 
 def _int64(value: int) -> tf.Tensor:

@@ -39,7 +39,7 @@ def per_channel(op: str, name: str, values: Any, channels: int) -> list[float]:
     return numbers * (channels // len(numbers))
 
 
-def decoded(op: str, encoded: Any, color_space: str) -> TensorBuffer:
+def decoded(op: str, encoded: Any, color_space: str, max_pixels: Any = None) -> TensorBuffer:
     """The uint8 pixels of image files, which are strings or vectors of bytes."""
     space = arguments.choice(op, "color_space", color_space, pixels.CHANNELS)
     files = buffers.of(op, "the images' bytes", encoded, 0)
@@ -60,7 +60,8 @@ def decoded(op: str, encoded: Any, color_space: str) -> TensorBuffer:
         files,
         item=tf.TensorSpec([None, None, pixels.CHANNELS[space]], tf.uint8),
         columns={**files.columns, "data": data},
-        decoding=items.Decoding(op, files.what, space),
+        decoding=items.Decoding.of(op, files.what, space, max_pixels),
+        owes_swap=space == "BGR",
         whole=None,
     )
 
@@ -83,7 +84,9 @@ def decode(
     """The pixels of JPEG, PNG, BMP or GIF files, from 0 to 255 in any `dtype`."""
     op = "image.decode"
     dtype, result = arguments.dtype(op, dtype), decoded(op, images_bytes_buffer, color_space)
-    return result.then(lambda x, _: pixels.converted(x, dtype), tuple(result.item.shape), dtype)
+    return result.then_in_any_order(
+        lambda x, _: pixels.converted(x, dtype), tuple(result.item.shape), dtype
+    )
 
 
 @public
@@ -126,9 +129,9 @@ def flip(image: Any, flip_code: int | Value, name: str | None = None) -> TensorB
     if arguments.is_number(flip_code):
         if flip_code not in _FLIP_CODES:
             raise ValueError(f"{complaint}{flip_code}")
-        return given.then(lambda x, _: flipped(x, flip_code), dims)
+        return given.then_in_any_order(lambda x, _: flipped(x, flip_code), dims)
     key, codes = f"flip{len(given.steps)}", one_each(op, "flip_code", flip_code, given)
-    return given.then(lambda x, row: flipped(x, row[key]), dims, **{key: codes})
+    return given.then_in_any_order(lambda x, row: flipped(x, row[key]), dims, **{key: codes})
 
 
 def one_each(op: str, name: str, value: Any, given: TensorBuffer) -> Value:

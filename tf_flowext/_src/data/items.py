@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.base import devices
-from tf_flowext._src.data import faults, pixels
+from tf_flowext._src.base import arguments, devices
+from tf_flowext._src.data import faults, image_sizes, pixels
 from tf_flowext._src.native import dispatch
 
 # Tensors whose first axis counts the items. "data" holds the items, and "origin" names them.
@@ -26,6 +26,46 @@ class Decoding:
     op: str
     what: str
     color_space: str
+    max_pixels: int
+
+    @classmethod
+    def of(cls, op: str, what: str, color_space: str, max_pixels: Any = None) -> "Decoding":
+        """From an op's arguments. BGR is decoded as RGB, and `pixels.swapped` is the caller's."""
+        asked = image_sizes.MAX_PIXELS if max_pixels is None else max_pixels
+        limit = min(arguments.integer(op, "max_num_pixels", asked, 1), image_sizes.MOST_DECODABLE)
+        return cls(op, what, "RGB" if color_space == "BGR" else color_space, limit)
+
+    def decoded(self, encoded: tf.Tensor) -> tf.Tensor:
+        """One file's pixels. It raises, without naming the record, for a corrupt or huge one."""
+        # A decoder refuses an empty file at once.
+        fits = image_sizes.fits(image_sizes.declared(encoded), self.max_pixels)
+        return pixels.decode(
+            tf.cond(fits, lambda: encoded, lambda: tf.constant("")), self.color_space
+        )
+
+    def verdict(
+        self, columns: Columns, arrived: tf.Tensor, describe: faults.Describe
+    ) -> faults.Verdict:
+        """For a batch of files, of which those with the indices `arrived` were decoded."""
+
+        def message(index: tf.Tensor) -> tf.Tensor:
+            header = tf.data.Dataset.from_tensors(columns["data"][index])
+            header = header.map(dispatch.without_autograph(image_sizes.declared)).ignore_errors()
+            unknown = tf.data.Dataset.from_tensors(tf.zeros(2, tf.int64))
+            sides = header.concatenate(unknown).take(1).get_single_element()
+            limit = f" pixels, past the limit of {self.max_pixels:,} in all"
+            cause = tf.where(
+                image_sizes.fits(sides, self.max_pixels),
+                "is not a whole JPEG, PNG, BMP or GIF image",
+                faults.text("is an image of ", sides[1], " x ", sides[0], limit),
+            )
+            return faults.text(
+                self.op, ": ", describe(columns["origin"][index]), f": {self.what} ", cause
+            )
+
+        count = tf.shape(columns["origin"], tf.int64)
+        is_good = tf.scatter_nd(arrived[:, None], tf.ones_like(arrived), count) > 0
+        return faults.Verdict(is_good, message)
 
 
 def for_each_batch(
@@ -47,6 +87,20 @@ def computed(
     Args:
         beside_others: Whether this is one of the batches that `for_each_batch` computes at once.
     """
+
+    @dispatch.without_autograph
+    def checked(arrived: tf.Tensor, results: Any) -> Any:
+        return (
+            decoding.verdict(columns, arrived, describe).enforced(results) if decoding else results
+        )
+
+    return for_decodable(columns, decoding, steps, beside_others).map(checked)
+
+
+def for_decodable(
+    columns: Columns, decoding: Decoding | None, steps: Sequence[Step], beside_others: bool
+) -> tf.data.Dataset:
+    """As `computed`, but its element is the indices of the items that decode, and their results."""
     count = tf.size(columns["origin"], tf.int64)
     share = math.ceil(devices.thread_count() / (_BATCHES_AT_ONCE if beside_others else 1))
     threads = share if share > 1 else None
@@ -54,24 +108,12 @@ def computed(
     @dispatch.without_autograph
     def load(index: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         data = columns["data"][index]
-        return index, pixels.decode(data, decoding.color_space) if decoding else data
+        return index, decoding.decoded(data) if decoding else data
 
     @dispatch.without_autograph
     def finish(index: tf.Tensor, value: tf.Tensor) -> Any:
         row = {name: column[index] for name, column in columns.items() if name != "data"}
         return index, tuple(step(value, row) for step in steps)
-
-    @dispatch.without_autograph
-    def checked(indices: tf.Tensor, results: Any) -> Any:
-        def message() -> tf.Tensor:
-            assert decoding
-            index = faults.first(tf.concat([indices, [-1]], 0) != tf.range(arrived + 1))
-            where = describe(columns["origin"][index])
-            cause = f": {decoding.what} is not a whole JPEG, PNG, BMP or GIF image"
-            return faults.text(decoding.op, ": ", where, cause)
-
-        arrived = tf.size(indices, tf.int64)
-        return faults.unless(arrived == count, results, message) if decoding else results
 
     # A decoder's own error cannot name the record. So it is dropped, and then the gap is named.
     loaded = tf.data.Dataset.range(count).map(load, threads)
@@ -82,4 +124,4 @@ def computed(
     nothing = tf.nest.map_structure(
         lambda spec: tf.zeros([0, *(size or 0 for size in spec.shape)], spec.dtype), specs
     )
-    return batch.concatenate(tf.data.Dataset.from_tensors(nothing)).take(1).map(checked)
+    return batch.concatenate(tf.data.Dataset.from_tensors(nothing)).take(1)

@@ -1,5 +1,6 @@
 """Finds the files of a data set."""
 
+import functools
 import json
 import os
 import re
@@ -13,8 +14,10 @@ from tf_flowext._src.base import arguments
 MAX_RECORD_BYTES = 256 << 20
 # `tf-flowext ofrecord pack` leaves this beside its parts.
 MANIFEST, MANIFEST_VERSION = "manifest.json", 1
+_PREFIX = "part-"
 _PART = re.compile(r"part-([0-9]{1,9})")
 _SHOWN = 6
+REMEDY = f"copy the folder again, or delete its {MANIFEST} to read what is there"
 
 
 def is_local(path: str) -> bool:
@@ -31,13 +34,24 @@ def path_of(op: str, name: str, value: Any) -> str:
 
 
 def numbered(op: str, folder: Any, count: Any, prefix: Any, digits: Any) -> list[str]:
-    """The `count` parts in `folder`, whose numbers are padded to `digits`."""
+    """The `count` parts in `folder`, whose numbers are padded to `digits`.
+
+    A packed folder has the parts that its manifest lists, and the default count of 1 means those.
+    """
     folder = path_of(op, "ofrecord_dir", folder)
     count = arguments.integer(op, "data_part_num", count, 1)
     digits = arguments.integer(op, "part_name_suffix_length", digits)
     if not isinstance(prefix, str):
         raise TypeError(f"{op}: part_name_prefix must be a string, got {prefix!r}")
     advice = "; check data_part_num, part_name_prefix and part_name_suffix_length"
+    if prefix == _PREFIX and (facts := manifest(op, folder)):
+        if count not in (1, packed := facts["parts"]):
+            fate = f"leave out {_PREFIX}{count}" if count < packed else f"add {_PREFIX}{packed}"
+            raise ValueError(
+                f"{op}: {folder} was packed in {packed} parts, so data_part_num={count} would "
+                f"{fate}; pass {packed}"
+            )
+        count = packed
     return _present(op, folder, count, prefix, digits, advice)
 
 
@@ -90,7 +104,44 @@ def manifest(op: str, folder: str) -> dict[str, Any] | None:
             f"version {MANIFEST_VERSION}"
         )
     arguments.integer(op, f"parts in {path}", facts.get("parts"), 1)
+    arguments.integer(op, f"records in {path}", facts.get("records", 0), 0)
+    sizes = facts.get("bytes")
+    if (
+        sizes is not None
+        and len(arguments.integers(op, f"bytes in {path}", sizes, 0)) != facts["parts"]
+    ):
+        raise ValueError(f"{op}: {path} must give the bytes of each of its {facts['parts']} parts")
     return facts
+
+
+def packed_counts(op: str, paths: Sequence[str], sizes: Sequence[int]) -> list[int | None]:
+    """How many records `pack` dealt to each file, if it wrote it. It raises for a wrong size."""
+    manifest_of = functools.cache(functools.partial(manifest, op))
+
+    def count(path: str, found: int) -> int | None:
+        folder, name = os.path.split(path)
+        if not (match := _PART.fullmatch(name)) or not (facts := manifest_of(folder)):
+            return None
+        index, total = int(match[1]), facts["parts"]
+        if index >= total:
+            raise ValueError(
+                f"{op}: {path} is not one of the {total} parts that were packed; {REMEDY}"
+            )
+        # The first release recorded no sizes.
+        if facts.get("bytes") and found != (packed := facts["bytes"][index]):
+            raise ValueError(
+                f"{op}: {path} was packed with {packed:,} bytes, but has {found:,}; {REMEDY}"
+            )
+        if "records" not in facts:
+            return None
+        records = len(range(index, facts["records"], total))
+        if records and not found:
+            raise ValueError(
+                f"{op}: {path} was packed with {records} records, but is empty; {REMEDY}"
+            )
+        return records
+
+    return list(map(count, paths, sizes))
 
 
 def _all_in(op: str, folder: str) -> list[str]:
@@ -98,7 +149,7 @@ def _all_in(op: str, folder: str) -> list[str]:
     packed = (manifest(op, folder) or {}).get("parts", 1)
     count = max(packed, max(map(int, numbers), default=0) + 1)
     digits = min(map(len, numbers), default=1)
-    return _present(op, folder, count, "part-", digits, "; to read other files, list them")
+    return _present(op, folder, count, _PREFIX, digits, "; to read other files, list them")
 
 
 def _present(op: str, folder: str, count: int, prefix: str, digits: int, advice: str) -> list[str]:

@@ -5,64 +5,16 @@ their results, so these are ready before the step starts.
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.data import faults, feeds, framing, items
+from tf_flowext._src.data import faults, feeds, framing, items, positions
+from tf_flowext._src.data.order import Order
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.native import dispatch
-from tf_flowext._src.sharding import layouts
-
-_EPOCH_SEED = 524287
-
-
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """The order of the records.
-
-    Attributes:
-        shares: How many records of a batch each stream gives. The streams divide the files.
-        buffer: The size of each stream's shuffle buffer, or None.
-    """
-
-    shares: Sequence[int]
-    buffer: int | None
-    shuffles_files: bool
-    seed: int
-
-    def batches(self, files: framing.Files) -> tf.data.Dataset:
-        """Endless batches, as the columns "data", "origin" and "serial"."""
-        size = sum(self.shares)
-
-        @dispatch.without_autograph
-        def joined(index: tf.Tensor, shares: Any) -> items.Columns:
-            data, origin = (tf.reshape(tf.concat(x, 0), [size]) for x in zip(*shares, strict=True))
-            serial = index * size + tf.range(size, dtype=tf.int64)
-            return {"data": data, "origin": origin, "serial": serial}
-
-        streams = tuple(self._stream(files, rank) for rank in range(len(self.shares)))
-        return tf.data.Dataset.zip(streams).enumerate().map(joined)
-
-    def _stream(self, files: framing.Files, rank: int) -> tf.data.Dataset:
-        count = len(files.paths)
-        own = layouts.balanced(range(count), len(self.shares), rank)
-
-        @dispatch.without_autograph
-        def epoch_order(epoch: tf.Tensor) -> tf.data.Dataset:
-            order = tf.range(count, dtype=tf.int64)
-            if self.shuffles_files:
-                keys = tf.random.stateless_uniform([count], tf.stack([_EPOCH_SEED, epoch]))
-                order = tf.where(epoch > 0, tf.cast(tf.argsort(keys), tf.int64), order)
-            return tf.data.Dataset.from_tensor_slices(order[own.start : own.stop])
-
-        blocks = files.read(tf.data.Dataset.counter().flat_map(epoch_order))
-        if self.buffer is None:
-            return blocks.rebatch(self.shares[rank], drop_remainder=True).prefetch(1)
-        records = blocks.unbatch().shuffle(self.buffer, self.seed + rank, False)
-        return records.batch(self.shares[rank], drop_remainder=True).prefetch(1)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -94,6 +46,8 @@ class Reader:
         self.files, self.size, self._order = files, sum(order.shares), order
         self._outputs: list[Column | tuple[_Request, int]] = []
         self._requests: dict[Any, _Request] = {}
+        self._position = positions.Position(files.op, files.sizes)
+        self._place: positions.Place | None = None
         self._iterator: Any = None
         self._fault: tf.errors.OpError | None = None
 
@@ -151,22 +105,27 @@ class Reader:
         return feeds.spread(values, self._scope)
 
     def _next(self) -> Any:
+        place = self._position.read()
         # Past a fault, the streams and the columns could be out of step with each other.
-        if self._fault:
+        if self._fault and place == self._place:
             raise self._fault
-        if self._iterator is None:
-            batches = self._order.batches(self.files)
-            batches = self._decoded(batches) if self.is_lazy else batches
-            # Every buffer and thread count here is fixed. And TensorFlow's tuning thread can sleep
-            # through its cancellation, so that freeing the iterator blocks for up to a minute.
-            options = tf.data.Options()
-            options.autotune.enabled = False
-            self._iterator = iter(batches.prefetch(2).with_options(options))
         try:
-            return next(self._iterator)
+            if place != self._place:
+                self._start_at(place)
+            # After Ctrl-C in this wait, nobody knows whether the iterator has moved.
+            self._place = None
+            batch = next(self._iterator)
         except tf.errors.OpError as error:
-            self._fault = type(error)(None, None, faults.cause(error))
+            self._place, self._fault = place, type(error)(None, None, faults.cause(error))
             raise self._fault from None
+        self._place = place._replace(taken=place.taken + self.size)
+        self._position.write(self._place)
+        return batch
+
+    def _start_at(self, place: positions.Place) -> None:
+        batches = self._order.batches(self.files, place)
+        batches = self._decoded(batches) if self.is_lazy else batches
+        self._iterator, self._fault = iter(framing.untuned(batches.prefetch(2))), None
 
     def _decoded(self, batches: tf.data.Dataset) -> tf.data.Dataset:
         def columns_of(batch: items.Columns) -> tuple[tf.Tensor, ...]:

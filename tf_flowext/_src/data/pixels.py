@@ -14,7 +14,7 @@ INTERPOLATIONS = ("auto", "bilinear", "nearest_neighbor", "nn", "bicubic", "area
 
 
 def decode(encoded: tf.Tensor, color_space: str) -> tf.Tensor:
-    """A JPEG, PNG, BMP or GIF file as uint8."""
+    """A JPEG, PNG, BMP or GIF file as uint8, in `"RGB"` or `"GRAY"`."""
     channels = CHANNELS[color_space]
 
     def jpeg() -> tf.Tensor:
@@ -29,8 +29,12 @@ def decode(encoded: tf.Tensor, color_space: str) -> tf.Tensor:
         return converted(gray, tf.uint8)
 
     image = tf.cond(tf.strings.substr(encoded, 0, 2) == b"\xff\xd8", jpeg, other)
-    image = tf.ensure_shape(image, [None, None, channels])
-    return tf.reverse(image, [2]) if color_space == "BGR" else image
+    return tf.ensure_shape(image, [None, None, channels])
+
+
+def swapped(image: tf.Tensor) -> tf.Tensor:
+    """From RGB to BGR. It costs as much as decoding, so do it once the image is small."""
+    return tf.reverse(image, [2])
 
 
 def converted(image: tf.Tensor, dtype: tf.DType) -> tf.Tensor:

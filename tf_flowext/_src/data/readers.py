@@ -10,9 +10,9 @@ from tf_flowext._src.base import arguments
 from tf_flowext._src.data import buffers, faults, feeds, framing, images, parts, pipeline
 from tf_flowext._src.data.buffers import TensorBuffer
 from tf_flowext._src.data.features import Parser
+from tf_flowext._src.data.order import Order
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.apply import Value, apply_to_parts, public
-from tf_flowext._src.kernels import philox
 from tf_flowext._src.sharding import layouts, rules
 from tf_flowext._src.sharding.execute import Part
 from tf_flowext._src.storage.size import Size
@@ -35,20 +35,21 @@ def ofrecord_reader(
     """The next `batch_size` records at each call, for the decoders. It wraps around for ever.
 
     The devices divide the parts among them, and each fills its share of the batch from its own.
-    With fewer parts than devices, one stream fills the whole batch.
+    With fewer parts than devices, one stream fills the whole batch. A checkpoint holds the
+    reader's position.
 
     Args:
         batch_size: In the mirrored view, that of each device.
         data_part_num: The files are the prefix followed by 0, 1, and so on, up to this many.
+            Of a packed folder, the default reads all that its manifest lists.
         part_name_suffix_length: The digits that those numbers are padded to.
-        random_shuffle: Whether records pass through a buffer of `shuffle_buffer_size`.
+        random_shuffle: Whether records of each pass go through a buffer of `shuffle_buffer_size`.
         shuffle_after_epoch: Whether each pass after the first takes the parts in a new order.
     """
     op = "ofrecord_reader"
     trace = tracing.require_unconditional(op)
     size = arguments.integer(op, "batch_size", batch_size, 1)
     held = arguments.integer(op, "shuffle_buffer_size", shuffle_buffer_size, 1)
-    seed = philox.fresh_key(f"{trace.job}-{trace.count(op)}") % 2**30
 
     def create() -> pipeline.Reader:
         paths = parts.numbered(
@@ -63,13 +64,11 @@ def ofrecord_reader(
         streams = ranks if ranks <= min(len(paths), total) else 1
         shares = [len(layouts.balanced(range(total), streams, rank)) for rank in range(streams)]
         buffer = held if random_shuffle else None
-        return pipeline.Reader(
-            files, pipeline.Order(shares, buffer, bool(shuffle_after_epoch), seed)
-        )
+        return pipeline.Reader(files, Order(shares, buffer, bool(shuffle_after_epoch)))
 
     reader = feeds.kept(op, create)
     reader.enter()
-    kinds = {"data": tf.string, "origin": tf.int64, "serial": tf.int64}
+    kinds = {"data": tf.string, "origin": tf.int64, "serial": tf.int64, "key": tf.int64}
     columns = {key: reader.raw(key, dtype) for key, dtype in kinds.items()}
     return TensorBuffer(Size([size]), _STRING, columns, reader.files.describe)
 

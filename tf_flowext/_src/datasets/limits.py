@@ -1,9 +1,8 @@
 """The largest images that the loaders take."""
 
-from tf_flowext._src.data import parts
+from tf_flowext._src.data import image_sizes, parts
 
-# A photograph of 64 megapixels fits.
-MAX_PIXELS = 1 << 26
+MAX_PIXELS = image_sizes.MAX_PIXELS
 MAX_FILE_BYTES = parts.MAX_RECORD_BYTES
 
 

@@ -38,11 +38,6 @@ class Packed(Source):
         files = framing.Files(_OP, parts.listed(_OP, path), parts.MAX_RECORD_BYTES)
         labels, lengths, counts = _scanned(files)
         facts = (parts.manifest(_OP, path) if os.path.isdir(path) else None) or {}
-        # A part that is cut between two records looks whole.
-        if facts.get("records", len(labels)) != len(labels):
-            raise ValueError(
-                f"{_OP}: {path} was packed with {facts['records']} records, but has {len(labels)}"
-            )
         if not len(labels):
             raise ValueError(f"{_OP}: {path} holds no records")
         classes, places = np.unique(labels, return_inverse=True)

@@ -1,0 +1,146 @@
+"""A checkpoint holds each reader's position, so a resumed run reads what an unbroken one would."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_flowext as flow
+from tests.data import files
+from tests.data.files import numbered, write_parts
+from tests.data.test_readers import id_job, job_of
+from tests.support import plain_sgd, variable
+from tf_flowext._src.data import framing
+
+NAME = "System-Reader-read-0"
+
+
+def snapshot():
+    return {name: each.numpy() for name, each in flow.get_all_variables().items()}
+
+
+def restarted(make, values, devices=1):
+    """The job of a new session, which has loaded `values`."""
+    flow.clear_default_session()
+    flow.config.cpu_device_num(devices)
+    job = make()
+    if flow.eager_execution_enabled():
+        job()
+    flow.load_variables(values)
+    return job
+
+
+@pytest.mark.quick("lazy-1-False-False", "eager-2-True-True")
+@pytest.mark.parametrize("shuffles_files", [False, True])
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_run_resumes_at_its_next_batch(
+    tmp_path, monkeypatch, mode, devices, shuffles, shuffles_files
+):
+    monkeypatch.setattr(framing, "BLOCK_BYTES", 100)
+    write_parts(tmp_path, numbered(*range(7)), numbered(10, 11), numbered(*range(20, 24)))
+    make = lambda: id_job(tmp_path, 5, 3, "part-", -1, shuffles, 4, shuffles_files)
+    job, states, batches = restarted(make, {}, devices), [], []
+    for _ in range(12):
+        states.append(snapshot())
+        batches.append(job())
+    job = restarted(make, {}, devices)
+    for step in (8, 1):
+        flow.load_variables(states[step])
+        assert [job() for _ in range(4)] == batches[step : step + 4]
+
+
+def test_each_shuffled_pass_has_every_record_once(tmp_path):
+    job = id_job(write_parts(tmp_path, numbered(*range(30))), 30, random_shuffle=True)
+    first, second = job(), job()
+    assert sorted(first) == sorted(second) == [*range(30)] != first != second
+
+
+def test_a_far_position_is_reached_without_reading_up_to_it(tmp_path):
+    job = id_job(write_parts(tmp_path, numbered(0, 1, 2), numbered(3, 4, 5, 6)), 2, 2)
+    state = snapshot()[NAME]
+    state[2] = 7 * 10**12 + 4
+    flow.load_variables({NAME: state})
+    assert [job(), job()] == [[4, 5], [6, 0]]
+
+
+def test_random_crops_resume_too(tmp_path):
+    write_parts(tmp_path, files.labelled([files.picture(20, 20)]))
+
+    def read():
+        records = flow.data.ofrecord_reader(tmp_path, 2)
+        crops = flow.data.ofrecord_image_decoder_random_crop(records, "encoded")
+        return flow.image.resize(crops, (3, 3))[0]
+
+    job = job_of(read)
+    first = job()
+    flow.checkpoint.save(tmp_path / "saved")
+    second = job()
+    resumed = restarted(lambda: job_of(read), flow.checkpoint.get(tmp_path / "saved"))
+    assert resumed() == second != first
+
+
+def test_other_data_starts_at_its_first_record(tmp_path, caplog):
+    id_job(write_parts(tmp_path, numbered(0, 1, 2)))()
+    values = snapshot()
+    write_parts(tmp_path, numbered(5, 6, 7, 8))
+    job = restarted(lambda: id_job(tmp_path), values)
+    assert [job(), job()] == [[5], [6]] and caplog.text.count("other data") == 1
+
+
+def test_jobs_with_one_name_have_their_own_positions(tmp_path):
+    first = id_job(write_parts(tmp_path, numbered(0, 1, 2)))
+    assert first() == [0]
+    second = id_job(tmp_path)
+    assert [second(), first(), second()] == [[0], [1], [1]]
+
+
+def test_validation_resumes_with_its_training_but_starts_afresh_without(tmp_path):
+    write_parts(tmp_path, numbered(0, 1, 2))
+
+    def with_training():
+        flow.global_function("train")(lambda: plain_sgd().minimize(variable("w", np.ones(1))))
+        return id_job(tmp_path)
+
+    assert with_training()() == [0]
+    values = snapshot()
+    assert restarted(with_training, values)() == [1]
+    alone = restarted(lambda: id_job(tmp_path), values)
+    assert [alone(), alone()] == [[0], [1]]
+
+
+@pytest.mark.quick("lazy")
+def test_a_dataset_resumes_within_its_pass_and_its_shuffle(mode):
+    def make():
+        dataset = lambda: tf.data.Dataset.range(12).shuffle(12, seed=1).batch(4)
+        return job_of(lambda: flow.data.dataset_reader(dataset))
+
+    def results(job, count):
+        for _ in range(count):
+            try:
+                yield job()
+            except tf.errors.OutOfRangeError:
+                yield None
+
+    job = restarted(make, {})
+    before, values, after = [*results(job, 9)], snapshot(), [*results(job, 6)]
+    assert after.count(None) == 1 and after[:4] != before[1:5]
+    job = restarted(make, values)
+    assert [*results(job, 6)] == after
+    flow.load_variables(values)
+    assert [*results(job, 6)] == after
+
+
+def test_a_stored_position_gives_the_batch_that_followed_it():
+    """`reader-1` was saved after five batches of four, from the 15 records of `packed-1`."""
+    stored = Path(__file__).parents[1] / "stored"
+
+    def read():
+        records = flow.data.ofrecord_reader(stored / "packed-1", 4)
+        return flow.data.ofrecord_raw_decoder(records, "label", (), flow.int32)
+
+    features = {"label": tf.io.FixedLenFeature((), tf.int32)}
+    labels = [int(x["label"]) for x in flow.data.OFRecordDataset(stored / "packed-1", features)]
+    job = restarted(lambda: job_of(read), flow.checkpoint.get(stored / "reader-1"))
+    assert job() + job() == labels[5:13] != labels[:8]

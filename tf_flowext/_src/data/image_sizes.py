@@ -1,0 +1,56 @@
+"""The size that an image file declares, so that a huge one is refused before it is decoded."""
+
+import tensorflow as tf
+
+# A photograph of 64 megapixels fits. It is also OneFlow's default for `max_num_pixels`.
+MAX_PIXELS = 1 << 26
+# TensorFlow's decoders refuse 2^29 bytes, and their error would pass for a corrupt file's.
+MOST_DECODABLE = 1 << 27
+_HEADER_BYTES = 32
+
+
+def declared(encoded: tf.Tensor) -> tf.Tensor:
+    """The int64 (height, width) in one file's header, or zeros for an unknown format.
+
+    It raises for a JPEG file whose header is corrupt.
+    """
+    return tf.cond(
+        tf.strings.substr(encoded, 0, 2) == b"\xff\xd8",
+        lambda: tf.io.extract_jpeg_shape(encoded, tf.int64)[:2],
+        lambda: _at_fixed_offsets(tf.strings.substr(encoded, 0, _HEADER_BYTES)),
+    )
+
+
+def fits(sides: tf.Tensor, limit: int) -> tf.Tensor:
+    """Whether an image of this (height, width) has at most `limit` pixels."""
+    # Two sides of 32 bits could overflow an int64.
+    return tf.reduce_prod(tf.cast(sides, tf.float64)) <= limit
+
+
+def _at_fixed_offsets(header: tf.Tensor) -> tf.Tensor:
+    digits = tf.cast(tf.io.decode_raw(header, tf.uint8, fixed_length=_HEADER_BYTES), tf.int64)
+
+    def pair(height: int, width: int, size: int, step: int = 1) -> tf.Tensor:
+        """The numbers of `size` bytes at two offsets: little-endian, or with a step of -1 big."""
+        places = [[*range(start, start + size)][::step] for start in (height, width)]
+        return tf.reduce_sum(tf.gather(digits, places) * [256**i for i in range(size)], 1)
+
+    def has(text: bytes, at: int = 0) -> tf.Tensor:
+        return tf.strings.substr(header + bytes(_HEADER_BYTES), at, len(text)) == text
+
+    def others() -> tf.Tensor:
+        # A BMP file whose rows run downwards has a negative height.
+        bitmap, packed = pair(22, 18, 4), pair(21, 21, 4)
+        sides = tf.zeros(2, tf.int64)
+        for is_format, found in (
+            (has(b"BM"), tf.minimum(bitmap, 2**32 - bitmap)),
+            (has(b"GIF8"), pair(8, 6, 2)),
+            # Newer releases of TensorFlow decode the three kinds of WebP too.
+            (has(b"WEBPVP8X", 8), pair(27, 24, 3) + 1),
+            (has(b"WEBPVP8L", 8), packed // [2**14, 1] % 2**14 + 1),
+            (has(b"WEBPVP8 ", 8), pair(28, 26, 2) % 2**14),
+        ):
+            sides = tf.where(is_format, found, sides)
+        return sides
+
+    return tf.cond(has(b"\x89PNG"), lambda: pair(20, 16, 4, -1), others)
