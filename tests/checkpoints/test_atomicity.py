@@ -50,7 +50,7 @@ def test_what_a_kill_leaves_is_refused_and_then_reused(target, tmp_path):
     frozen = tmp_path / "frozen"
     freeze = Interrupting(lambda: shutil.copytree(target.parent, frozen))
     flow.checkpoint.save(target, {"a": W, "b": freeze})
-    (partial,) = frozen.rglob("*-partial")
+    (partial,) = filter(os.path.isdir, frozen.rglob("*-partial"))
     assert (partial / "a" / "out").exists()
     for path in (frozen / "target", partial, partial / "a"):
         with pytest.raises((FileNotFoundError, ValueError), match=r"none at|has not finished"):

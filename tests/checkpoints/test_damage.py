@@ -95,7 +95,9 @@ def test_a_lost_variable_is_damage_and_the_rest_can_be_rescued(root):
     [
         (lambda data: data[:40], "json is damaged"),
         (lambda data: b"[" * 100_000, "json is damaged"),
-        (lambda data: data.replace(b'"version": 1', b'"version": 2'), "version 2.*upgrade"),
+        (lambda data: data.replace(b'"version": 1', b'"version": 3'), "version 3.*upgrade"),
+        (lambda data: data.replace(b'{"dtype', b'{"folder": "..", "dtype'), "as a path"),
+        (lambda data: data.replace(b'{"dtype', b'{"folder": "a/b", "dtype'), "not one directory"),
         (lambda data: data.replace(b'"z"', b'"../z"'), "for '../z', as a path"),
         (lambda data: data.replace(b"float32", b"object"), "'z', the dtype 'object' is unknown"),
     ],

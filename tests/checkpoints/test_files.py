@@ -174,20 +174,46 @@ def test_many_unknown_names_give_few_warnings(caplog):
     assert len(caplog.records) == 6 and "95 more" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["../x", "/x", "a/../../x", "..\\x", "..", ".", "", "a\0", "snapshot_done", "x" * 256, 5],
-)
-def test_a_name_cannot_leave_the_directory(tmp_path, name):
-    with pytest.raises(ValueError, match="cannot name a saved variable"):
-        flow.checkpoint.save(tmp_path / "a" / "b", {"w": W, name: W})
-    assert not os.listdir(tmp_path)
+ODD_NAMES = ["../x", "/x", "a/../../x", "..\\x", "..", ".", "a\0", "snapshot_done", "a/b", "a%2Fb"]
+ODD_NAMES += ["x" * 300, "x" * 301, "a\u3000b", "a\nb", "\ud800", "tf_flowext.json"]
+
+
+def test_any_name_is_saved_inside_the_directory(tmp_path):
+    values = {name: W + index for index, name in enumerate(ODD_NAMES)}
+    flow.checkpoint.save(root := tmp_path / "a" / "b", values)
+    assert_same(arrays(flow.checkpoint.get(root)), values)
+    assert [path.parents[1] for path in tmp_path.rglob("out")] == [root] * len(values)
+    assert all(map(str.isprintable, os.listdir(root)))
+
+
+def test_a_job_with_odd_names_resumes(tmp_path):
+    @flow.global_function("train")
+    def train() -> flow.typing.Numpy:
+        names = ["a\u3000b", "a\nb", "x" * 300]
+        ones = flow.ones_initializer()
+        loss = flow.math.square(sum(flow.get_variable(x, (1,), initializer=ones) for x in names))
+        flow.optimizer.SGD(0.01, momentum=0.9).minimize(loss)
+        return loss
+
+    train()
+    flow.checkpoint.save(tmp_path)
+    losses = [train(), train()]
+    flow.load_variables(flow.checkpoint.get(tmp_path), ignore_mismatch=False)
+    assert [train(), train()] == losses
+
+
+def test_a_stored_checkpoint_of_version_2():
+    stored = flow.checkpoint.get(Path(__file__).parents[1] / "stored" / "checkpoint-2")
+    assert_same(
+        arrays(stored), {"w": np.float32([1, 2]), "a\nb": np.int64([3]), "x" * 300: np.int8([4])}
+    )
 
 
 @pytest.mark.parametrize(
     "values, error, complaint",
     [
-        ({"a/b": W, "a%2Fb": W}, ValueError, "would share a directory"),
+        ({"": W}, ValueError, "'' cannot name a saved variable"),
+        ({5: W}, ValueError, "5 cannot name a saved variable"),
         ({"w": "text"}, TypeError, "'w' must be an array of real numbers, got str"),
         ({"w": W * 1j}, TypeError, "real numbers, got complex"),
         ({"w": [[1], [1, 2]]}, ValueError, "'w' must be an array"),
@@ -206,7 +232,7 @@ def test_bad_paths(tmp_path, monkeypatch):
     for taken in (".", "first", "first/snapshot_done"):
         with pytest.raises(FileExistsError, match="never replaces"):
             flow.checkpoint.save(taken, {"w": W + 1})
-    for path in ("", "gs://bucket/x"):
+    for path in ("", "nosuch://bucket/x"):
         with pytest.raises(ValueError, match="mounted file system"):
             flow.checkpoint.save(path, {"w": W})
     with pytest.raises(TypeError, match="path must be a directory's path, got dict"):

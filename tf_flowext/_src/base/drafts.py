@@ -2,6 +2,7 @@
 
 Each is written as a draft, synced to the disk, and then renamed. A draft has a hidden name that ends
 in `PARTIAL`, or lies in a folder that has one, so nothing that lists a folder takes it for finished.
+A draft folder holds a `Note`, in a file named `PARTIAL`, for the run that has to clear it away.
 """
 
 import contextlib
@@ -11,6 +12,8 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+
+from tf_flowext._src.base.draft_notes import Note, this_host
 
 PARTIAL = ".tf_flowext-partial"
 # Elsewhere a folder cannot be opened, so a draft is only renamed.
@@ -34,11 +37,13 @@ def replacing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     work = target.with_name(unique_name())
     make_folder(target.parent)
+    _sweep_own_host(target.parent)
     # Until the draft has the permissions of the file that it replaces, others must not read it.
     work.mkdir(0o700)
     with scratch(f"writing {path}", work):
         yield work / path.name
-        publish(work / path.name, target, *(x for x in work.iterdir() if x.name != path.name))
+        others = [each for each in work.iterdir() if each.name not in (path.name, PARTIAL)]
+        publish(work / path.name, target, *others)
 
 
 @contextlib.contextmanager
@@ -47,24 +52,77 @@ def new_folder(op: str, path: Path, last: str) -> Iterator[Path]:
 
     Args:
         path: New or empty. A folder that exists may be a mount point or someone's working directory,
-            so it stays, and the entries are moved into it.
+            so it stays, and the entries are moved into it. So they are where a folder cannot be
+            renamed, as in a mounted bucket.
         last: The entry without which readers refuse the folder. It is moved last.
     """
     path = Path(os.path.realpath(path))
     require_vacant(op, path)
     exists = path.exists()
+    _sweep_own_host(path.parent)
+    if exists:
+        with contextlib.suppress(OSError, ValueError):
+            _discard(beside(path))
     with scratch(op, path / PARTIAL if exists else beside(path)) as work:
         yield work
-        for each in (*work.rglob("*"), work):
+        for each in {*work.rglob("*")} - {work / PARTIAL}:
             _sync(each)
         if exists:
-            for name in {*os.listdir(work)} - {last}:
-                (work / name).rename(path / name)
-            _sync(path)
-            (work / last).rename(path / last)
+            _move_in(op, work, path, last)
+        elif not _renamed(work, path):
+            with scratch(op, path / PARTIAL):
+                _move_in(op, work, path, last)
+    if not exists:
+        _sync(path.parent)
+
+
+def _renamed(work: Path, path: Path) -> bool:
+    """Gives a finished draft its name, unless the file system refuses."""
+    (work / PARTIAL).unlink(missing_ok=True)
+    _sync(work)
+    try:
+        work.rename(path)
+    except OSError:
+        # Buckets refuse with ENOTSUP, ENOSYS, EPERM, EXDEV or EMFILE. A real fault will recur.
+        return False
+    return True
+
+
+def _move_in(op: str, work: Path, path: Path, last: str) -> None:
+    """Moves the entries of `work` into `path`, whose own draft folder the caller holds."""
+    names = sorted({*os.listdir(work)} - {last, PARTIAL})
+    require_vacant(op, path)
+    _mark_unfinished(path, names, last)
+    for name in names:
+        _move(work / name, path / name)
+    _sync(path)
+    _move(work / last, path / last)
+    _sync(path)
+
+
+def _mark_unfinished(path: Path, names: list[str], last: str) -> None:
+    note = path / PARTIAL / PARTIAL
+    note.write_text(Note(this_host(), names, last).text(), "utf-8")
+    for each in (note, note.parent, path):
+        _sync(each)
+
+
+def _move(source: Path, target: Path) -> None:
+    """Renames an entry, or else each of its files. Where even that fails, it copies them."""
+    try:
+        source.rename(target)
+    except OSError:
+        if source.is_dir():
+            target.mkdir()
+            for each in [*source.iterdir()]:
+                _move(each, target / each.name)
         else:
-            work.rename(path)
-    _sync(path if exists else path.parent)
+            try:
+                shutil.copyfile(source, target)
+            except BaseException:
+                target.unlink(missing_ok=True)
+                raise
+        _sync(target)
 
 
 def publish(draft: Path, path: Path, *companions: Path) -> None:
@@ -95,12 +153,14 @@ def scratch(op: str, work: Path) -> Iterator[Path]:
     with _locked(work) as is_ours:
         if is_ours is False:
             raise FileExistsError(f"{op}: another save is writing to {work}")
-        for left in work.iterdir():
-            shutil.rmtree(left) if left.is_dir() else left.unlink()
+        _clear(work)
         try:
+            (work / PARTIAL).write_text(Note(this_host()).text(), "utf-8")
             yield work
         finally:
-            shutil.rmtree(work, ignore_errors=True)
+            with contextlib.suppress(OSError):
+                _clear(work)
+                work.rmdir()
 
 
 def beside(path: Path) -> Path:
@@ -114,34 +174,92 @@ def unique_name() -> str:
 
 
 def is_vacant(path: Path) -> bool:
-    """Whether `path` is absent, or a folder with nothing in it but an unfinished draft."""
-    return not path.exists() or (path.is_dir() and {*os.listdir(path)} <= {PARTIAL})
+    """Whether `path` is absent, or a folder with nothing in it but what an unfinished save left."""
+    if not path.is_dir():
+        return not path.exists()
+    return {*os.listdir(path)} <= {PARTIAL, *_unfinished(path)}
 
 
 def require_vacant(op: str, path: Path) -> None:
     """Raises if a folder cannot be written to `path` without losing something."""
     if not is_vacant(path):
-        raise FileExistsError(
-            f"{op}: {path} exists and is not an empty folder. A save never replaces one; "
-            "choose a new path"
-        )
+        raise occupied(op, path)
 
 
-def remove(path: Path) -> None:
-    """Deletes a folder. It loses its name first, so that half of it is never found."""
+def occupied(op: str, path: object) -> FileExistsError:
+    """The error for a path that is not vacant."""
+    return FileExistsError(
+        f"{op}: {path} exists and is not an empty folder. A save never replaces one; "
+        "choose a new path"
+    )
+
+
+def remove(path: Path, last: str) -> None:
+    """Deletes a folder. It first loses its name, or else `last`, so half of it is never found."""
     if path.is_symlink():
         path.unlink()
+        return
+    try:
+        hidden = path.rename(beside(path))
+    except OSError:
+        with scratch(f"deleting {path}", path / PARTIAL):
+            _mark_unfinished(path, sorted({*os.listdir(path)} - {PARTIAL}), last)
+            (path / last).unlink()
+        path.rmdir()
     else:
-        shutil.rmtree(path.rename(beside(path)))
+        shutil.rmtree(hidden)
 
 
 def sweep(root: Path, prefix: str) -> None:
-    """Deletes the drafts that killed processes left in `root`, of folders named with `prefix`."""
-    for path in root.iterdir():
-        if path.name.startswith(f".{prefix}") and path.name.endswith(PARTIAL):
-            with contextlib.suppress(OSError), _locked(path) as is_ours:
-                if is_ours:
-                    shutil.rmtree(path)
+    """Deletes what killed processes left in `root`, of folders named with `prefix`."""
+    for path in [*root.iterdir()]:
+        with contextlib.suppress(OSError):
+            if path.name.startswith(f".{prefix}") and path.name.endswith(PARTIAL):
+                _discard(path)
+            elif path.name.startswith(prefix) and (path / PARTIAL).is_dir():
+                _discard(path / PARTIAL)
+                path.rmdir()
+
+
+def _sweep_own_host(root: Path) -> None:
+    """Deletes the drafts that this host's killed processes left in `root`, whatever their names."""
+    with contextlib.suppress(OSError):
+        for name in os.listdir(root):
+            is_draft = name.endswith(PARTIAL) and name != PARTIAL
+            if is_draft and Note.read(root / name / PARTIAL).writer == this_host():
+                with contextlib.suppress(OSError):
+                    _discard(root / name)
+
+
+def _discard(work: Path) -> None:
+    """Deletes a draft folder, unless its writer is alive."""
+    if work.is_symlink():
+        return
+    with _locked(work) as is_ours:
+        if is_ours:
+            if work.name != PARTIAL:
+                # Deleting takes long, and meanwhile a new writer may want this name.
+                with contextlib.suppress(OSError):
+                    work = work.rename(work.with_name(unique_name()))
+            _clear(work)
+            work.rmdir()
+
+
+def _clear(work: Path) -> None:
+    """Empties a draft folder. Its note goes last, after any unfinished entries that it lists."""
+    moved = _unfinished(work.parent) if work.name == PARTIAL else []
+    own = sorted(os.listdir(work), key=lambda name: name == PARTIAL)
+    for path in (*(work.parent / name for name in moved), *(work / name for name in own)):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _unfinished(path: Path) -> list[str]:
+    """The entries of the folder `path` that belong to a save that has not finished."""
+    note = Note.read(path / PARTIAL / PARTIAL)
+    return [] if not note.last or (path / note.last).exists() else note.names
 
 
 def make_folder(path: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.base import drafts
+from tf_flowext._src.base import drafts, urls
 from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import formats
 from tf_flowext._src.checkpoints.formats import CheckpointError
@@ -26,7 +26,7 @@ _BYTES_PER_FILE = 1 << 27
 _Slice = tuple[str, str, Any]
 
 
-def tensorflow_prefix(path: Path) -> str | None:
+def tensorflow_prefix(path: urls.Location) -> str | None:
     """The TensorFlow checkpoint that `path` means, if any.
 
     That is its prefix, one of its files, a `CheckpointManager`'s directory, or a SavedModel.
@@ -35,7 +35,7 @@ def tensorflow_prefix(path: Path) -> str | None:
     if (path / formats.DONE).exists() or (path / formats.MANIFEST).exists():
         return None
     for prefix in (str(path), stem, str(path / "variables" / "variables")):
-        if Path(f"{prefix}.index").is_file():
+        if urls.location("checkpoint", "path", f"{prefix}.index").is_file():
             return prefix
     return tf.train.latest_checkpoint(str(path)) if (path / "checkpoint").is_file() else None
 

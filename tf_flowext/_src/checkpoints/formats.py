@@ -2,21 +2,23 @@
 
 import dataclasses
 import functools
+import hashlib
 import json
 import math
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from tf_flowext._src.base import drafts
+from tf_flowext._src.base.urls import Location
 from tf_flowext._src.storage.size import Size
 
 DATA, META, DONE, MANIFEST = "out", "meta", "snapshot_done", "tf_flowext.json"
-VERSION = 1
+# Version 2 adds an entry's "folder". A checkpoint that needs none is still written as version 1.
+VERSIONS = (1, 2)
 
 # OneFlow's `DataType`. Those from 11 on are newer than v0.4.0.
 _DATA_TYPES = {
@@ -46,20 +48,38 @@ class CheckpointError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """What is known of a stored tensor. `crc32` is that of its `out` file."""
+    """What is known of a stored tensor. `crc32` is that of its `out` file.
+
+    Attributes:
+        folder: Its directory's name, if that is not `folder_of` its own.
+    """
 
     shape: Size
     dtype: tf.DType
     crc32: int | None = None
+    folder: str | None = None
 
     def __str__(self) -> str:
         return f"{self.dtype.name} {self.shape}"
 
 
-def folder_of(name: Any) -> str:
-    """The one directory entry that holds the variable `name`."""
-    if not isinstance(name, str):
-        raise ValueError("it is not a string")
+def substitute_folders(names: Iterable[str]) -> dict[str, str]:
+    """A directory's name for each variable whose own cannot be one, or is taken by another."""
+    taken, substitutes = set[str](), {}
+    for name in sorted(names):
+        try:
+            if (folder := folder_of(name)) not in taken:
+                taken.add(folder)
+                continue
+        except ValueError:
+            pass
+        digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
+        substitutes[name] = f"{re.sub(r'[^A-Za-z0-9_-]', '_', name[:100])}%{digest}"
+    return substitutes
+
+
+def folder_of(name: str) -> str:
+    """The directory entry that is named after the variable `name`. It raises if none can be."""
     if not name.isprintable():
         raise ValueError("it has an unprintable character")
     if {"", ".", ".."} & {*re.split(r"[/\\]", name)}:
@@ -78,7 +98,7 @@ def meta_text(entry: Entry) -> str:
     return f"shape {{\n{dims}}}\ndata_type: {TYPE_NAMES[entry.dtype]}\n"
 
 
-def read_meta(path: Path) -> Entry:
+def read_meta(path: Location) -> Entry:
     """Raises `ValueError` with the cause alone."""
     from google.protobuf import text_format
 
@@ -97,21 +117,23 @@ def manifest_text(entries: Mapping[str, Entry]) -> str:
 
     def line(name: str, entry: Entry) -> str:
         fields = {"dtype": entry.dtype.name, "shape": list(entry.shape), "crc32": entry.crc32}
+        fields |= {"folder": entry.folder} if entry.folder else {}
         return f"\n  {json.dumps(name)}: {json.dumps(fields)}"
 
     lines = ",".join(line(*each) for each in entries.items())
-    return f'{{"version": {VERSION}, "variables": {{{lines}\n}}}}\n'
+    version = 2 if any(entry.folder for entry in entries.values()) else 1
+    return f'{{"version": {version}, "variables": {{{lines}\n}}}}\n'
 
 
-def read_manifest(root: Path) -> dict[str, Entry] | None:
+def read_manifest(root: Location) -> dict[str, Entry] | None:
     """The variables that were saved in `root`, or None if it was not written by this package."""
     path = root / MANIFEST
-    if not os.path.lexists(path):
+    if not is_present(path):
         return None
     try:
         document = json.loads(_text(path, _MAX_MANIFEST_BYTES))
         version = _field(document, "version", int)
-        if version == VERSION:
+        if version in VERSIONS:
             listed = _field(document, "variables", dict)
             return {name: _listed(name, fields) for name, fields in listed.items()}
     except (ValueError, RecursionError) as error:
@@ -119,18 +141,27 @@ def read_manifest(root: Path) -> dict[str, Entry] | None:
             f"{path} is damaged: {error}. Without that file, the checkpoint loads unchecked"
         ) from None
     raise CheckpointError(
-        f"{path} has format version {version}, but this release reads version {VERSION}; "
+        f"{path} has format version {version}, but this release reads up to {VERSIONS[-1]}; "
         "upgrade tf_flowext"
     )
 
 
+def is_present(path: Location) -> bool:
+    """Whether there is anything at `path`, even a broken link."""
+    return path.is_symlink() or path.exists()
+
+
 def _listed(name: str, fields: Any) -> Entry:
     try:
-        folder_of(name)
+        folder = None
+        if not isinstance(fields, dict) or "folder" not in fields:
+            folder_of(name)
+        elif folder_of(folder := _field(fields, "folder", str)) != folder:
+            raise ValueError(f"the folder {folder!r} is not one directory")
         if (dtype := _field(fields, "dtype", str)) not in _BY_DTYPE_NAME:
             raise ValueError(f"the dtype {dtype!r} is unknown")
         shape, crc32 = _field(fields, "shape", list), _field(fields, "crc32", int)
-        return _entry(shape, _BY_DTYPE_NAME[dtype], crc32)
+        return dataclasses.replace(_entry(shape, _BY_DTYPE_NAME[dtype], crc32), folder=folder)
     except ValueError as error:
         raise ValueError(f"for {name!r}, {error}") from None
 
@@ -151,7 +182,7 @@ def _entry(dims: list[Any], dtype: tf.DType, crc32: int | None = None) -> Entry:
     return Entry(Size(dims), dtype, crc32)
 
 
-def _text(path: Path, limit: int) -> str:
+def _text(path: Location, limit: int) -> str:
     if not path.is_file():
         raise ValueError("it is not a regular file")
     if (size := path.stat().st_size) > limit:

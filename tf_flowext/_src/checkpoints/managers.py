@@ -7,7 +7,7 @@ from typing import Any
 
 from absl import logging
 
-from tf_flowext._src.base import arguments, drafts
+from tf_flowext._src.base import arguments, drafts, urls
 from tf_flowext._src.checkpoints import formats, reading, writing
 from tf_flowext._src.jobs.core import session
 from tf_flowext._src.storage import chunks, loading
@@ -50,7 +50,7 @@ class CheckPoint:
     def load(self, path: str | os.PathLike[str]) -> None:
         """As `flow.load_variables(flow.checkpoint.get(path))`."""
         op, older = "CheckPoint.load", {*session.default().variables}
-        stored = reading.whole(op, arguments.local_path(op, "path", path))
+        stored = reading.whole(op, urls.location(op, "path", path))
         with session.paused(op, needs_variables=bool(stored)) as variables:
             values = loading.matched(op, variables, stored, ignore_mismatch=True)
             loading.assign(op, _first_values(variables, older) | values)
@@ -69,14 +69,17 @@ class SimpleCheckPointManager:
 
     def __init__(self, root_path: str | os.PathLike[str], prefix: str = "snapshot_") -> None:
         op = "SimpleCheckPointManager"
-        self._root, self._prefix = arguments.local_path(op, "root_path", root_path), prefix
+        self._root, self._prefix = urls.location(op, "root_path", root_path), prefix
         if not isinstance(prefix, str) or {"/", "\\", "\0"} & {*prefix}:
             raise ValueError(f"{op}: prefix must be the start of a file's name, got {prefix!r}")
         if self._root.exists() and not self._root.is_dir():
             raise NotADirectoryError(
                 f"{op}: root_path must be a directory, got the file {root_path}"
             )
-        drafts.make_folder(self._root)
+        if isinstance(self._root, urls.Url):
+            self._root.mkdir()
+        else:
+            drafts.make_folder(self._root)
 
     def list_checkpoints(self) -> list[str]:
         """The names of the complete ones, oldest first. Those with no date come before the rest."""
@@ -96,23 +99,31 @@ class SimpleCheckPointManager:
     def initialize_or_restore(self) -> None:
         """Loads the latest checkpoint. If there is none, it saves the first."""
         if name := self.latest_checkpoint():
-            CheckPoint().load(self._root / name)
+            CheckPoint().load(str(self._root / name))
         else:
             self.save()
 
     def save(self, var_dict: Mapping[str, Any] | None = None) -> None:
         """Adds a checkpoint, as `flow.checkpoint.save` would. It deletes what killed saves left."""
-        drafts.sweep(self._root, self._prefix)
+        if isinstance(self._root, urls.Url):
+            for path in self._root.iterdir():
+                if self._date(path.name):
+                    urls.sweep(path)
+        else:
+            drafts.sweep(self._root, self._prefix)
         # The newest must sort last even after the clock goes back, as it does each autumn.
         soonest = [time + datetime.timedelta(microseconds=1) for time in self._dated().values()]
         stamp = max([datetime.datetime.now(), *soonest]).strftime(_STAMP)
-        writing.save(self._root / f"{self._prefix}{stamp}", var_dict)
+        writing.save(str(self._root / f"{self._prefix}{stamp}"), var_dict)
 
     def prune(self, keep: int) -> None:
         """Deletes all but the `keep` newest. One that was given another name stays."""
         keep = arguments.integer("SimpleCheckPointManager.prune", "keep", keep, minimum=1)
         for name in [*self._dated()][:-keep]:
-            drafts.remove(self._root / name)
+            if isinstance(path := self._root / name, urls.Url):
+                urls.remove(path, last=formats.DONE)
+            else:
+                drafts.remove(path, last=formats.DONE)
 
     def _dated(self) -> dict[str, datetime.datetime]:
         return {name: time for name in self.list_checkpoints() if (time := self._date(name))}

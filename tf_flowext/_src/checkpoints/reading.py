@@ -5,14 +5,14 @@ import math
 import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments, drafts
+from tf_flowext._src.base import drafts, urls
 from tf_flowext._src.base.progress import Progress
+from tf_flowext._src.base.urls import Location
 from tf_flowext._src.checkpoints import formats
 from tf_flowext._src.checkpoints.formats import CheckpointError, Entry
 from tf_flowext._src.storage import chunks
@@ -48,8 +48,9 @@ class StoredTensor(chunks.Chunked):
     def pieces(self) -> chunks.Pieces:
         self.require_type()
         checksum = 0
-        with open(self.file_path, "rb") as file:
-            self._require_size(os.fstat(file.fileno()).st_size)
+        path = urls.location("checkpoint.get", "path", self.file_path)
+        with path.open("rb") as file:
+            self._require_size(path.stat().st_size)
             for region in chunks.regions(self.shape, self.dtype):
                 raw = np.empty(math.prod(chunks.sizes(region)) * self.dtype.size, np.uint8)
                 if file.readinto(raw.data) != raw.size:
@@ -106,12 +107,12 @@ def get(path: str | os.PathLike[str]) -> Any:
         A dict from names to objects with `shape`, `dtype` and `numpy()`. If `path` is the
         directory of one variable, that one object.
     """
-    root = arguments.local_path("checkpoint.get", "path", path)
+    root = urls.location("checkpoint.get", "path", path)
     found = whole("checkpoint.get", root)
     return next(iter(found.values())) if _is_variable(root) else found
 
 
-def whole(op: str, root: Path) -> dict[str, StoredTensor]:
+def whole(op: str, root: Location) -> dict[str, StoredTensor]:
     """Every variable in `root`, by name. The first damaged one raises."""
     found = {}
     for each in survey(op, root):
@@ -121,7 +122,7 @@ def whole(op: str, root: Path) -> dict[str, StoredTensor]:
     return found
 
 
-def survey(op: str, root: Path) -> Iterator[StoredTensor | CheckpointError]:
+def survey(op: str, root: Location) -> Iterator[StoredTensor | CheckpointError]:
     """Every variable in `root`, or what is wrong with it."""
     if not root.is_dir():
         kind = NotADirectoryError if root.exists() else FileNotFoundError
@@ -135,10 +136,12 @@ def survey(op: str, root: Path) -> Iterator[StoredTensor | CheckpointError]:
         raise CheckpointError(f"{op}: {root} is from a save that has not finished")
 
     listed = formats.read_manifest(root)
-    names = {formats.folder_of(name): name for name in listed or {}}
+    names = {x.folder or formats.folder_of(name): name for name, x in (listed or {}).items()}
     folders = [only.name] if only else sorted({*names, *_variable_folders(root)})
     if not folders and listed is None and not (root / formats.DONE).exists():
-        inner = sorted(path.parent.name for path in root.glob(f"[!.]*/{formats.DONE}"))
+        inner = sorted(
+            x.name for x in root.iterdir() if x.name[0] != "." and (x / formats.DONE).exists()
+        )
         hint = f"; did you mean {root / inner[-1]}?" if inner else ""
         raise CheckpointError(f"{op}: {root} holds no variables, so it is no checkpoint{hint}")
     for folder in folders:
@@ -149,13 +152,13 @@ def survey(op: str, root: Path) -> Iterator[StoredTensor | CheckpointError]:
             yield error
 
 
-def _is_variable(path: Path) -> bool:
+def _is_variable(path: Location) -> bool:
     return (path / formats.DATA).is_file()
 
 
-def _variable_folders(root: Path) -> list[str]:
-    def holds(path: Path) -> bool:
-        return os.path.lexists(path) and not path.is_dir()
+def _variable_folders(root: Location) -> list[str]:
+    def holds(path: Location) -> bool:
+        return formats.is_present(path) and not path.is_dir()
 
     # With only its `meta` left, a variable is damaged rather than absent.
     files = (formats.DATA, formats.META)
@@ -163,7 +166,7 @@ def _variable_folders(root: Path) -> list[str]:
     return [path.name for path in folders if any(holds(path / file) for file in files)]
 
 
-def _open(name: str, folder: Path, saved: Entry | None) -> StoredTensor:
+def _open(name: str, folder: Location, saved: Entry | None) -> StoredTensor:
     data, meta = folder / formats.DATA, folder / formats.META
     if not folder.exists():
         advice = f"If that is on purpose, take it out of {formats.MANIFEST}, or delete that file"
@@ -171,7 +174,7 @@ def _open(name: str, folder: Path, saved: Entry | None) -> StoredTensor:
     if not data.is_file():
         raise _damage(name, f"{data} is missing, or is not a regular file")
     entry = saved
-    if os.path.lexists(meta):
+    if formats.is_present(meta):
         try:
             entry = formats.read_meta(meta)
         except ValueError as error:

@@ -1,15 +1,15 @@
 """Saves checkpoints."""
 
+import contextlib
 import os
 import zlib
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from absl import logging
 
-from tf_flowext._src.base import arguments, drafts
+from tf_flowext._src.base import drafts, urls
 from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.checkpoints import formats, reading
 from tf_flowext._src.jobs.core import session
@@ -20,12 +20,12 @@ def save(path: str | os.PathLike[str], var_dict: Mapping[str, Any] | None = None
     """Writes a checkpoint that OneFlow can read too. It appears whole or not at all.
 
     Args:
-        path: A directory that is new or empty.
+        path: A directory that is new or empty. It may be a URL such as `gs://bucket/run/100`.
         var_dict: Variables, arrays or tensors by name. The default is `flow.get_all_variables()`,
             which is all that training needs to resume exactly, on any number of devices.
     """
     op = "checkpoint.save"
-    root = arguments.local_path(op, "path", path)
+    root = urls.location(op, "path", path)
     if not isinstance(var_dict, Mapping | None):
         raise TypeError(f"{op}: var_dict must map names to values, got {type(var_dict).__name__}")
     with session.paused(op, needs_variables=var_dict is None) as variables:
@@ -34,22 +34,25 @@ def save(path: str | os.PathLike[str], var_dict: Mapping[str, Any] | None = None
         write(op, root, variables if var_dict is None else var_dict)
 
 
-def write(op: str, root: Path, values: Mapping[str, Any]) -> None:
+def write(op: str, root: urls.Location, values: Mapping[str, Any]) -> None:
     """Checks every name and value, and then writes them."""
-    folders = _folders(op, values)
+    for name in values:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"{op}: {name!r} cannot name a saved variable; use a non-empty string")
+    substitutes = formats.substitute_folders(values)
+    folders = {name: substitutes.get(name) or formats.folder_of(name) for name in values}
     tensors = {name: _tensor(f"{op}: {name!r}", value) for name, value in values.items()}
     total = sum(tensor.nbytes for tensor in tensors.values())
     try:
         with (
             Progress(f"saving {root}", total) as progress,
-            drafts.new_folder(op, root, last=formats.DONE) as work,
+            _new_checkpoint(op, root, [*folders.values(), formats.MANIFEST]) as work,
         ):
             entries = {
-                name: _write_one(work / folder, tensors[name], progress)
-                for folder, name in folders.items()
+                name: _write_one(work / folder, tensors[name], name in substitutes, progress)
+                for name, folder in folders.items()
             }
             (work / formats.MANIFEST).write_text(formats.manifest_text(entries), "utf-8")
-            (work / formats.DONE).touch()
     except OSError as error:
         if error.errno is None:
             raise
@@ -57,16 +60,16 @@ def write(op: str, root: Path, values: Mapping[str, Any]) -> None:
         raise OSError(error.errno, f"{op}: {root} was not saved: {cause}") from error
 
 
-def _folders(op: str, values: Mapping[str, Any]) -> dict[str, str]:
-    folders: dict[str, str] = {}
-    for name in values:
-        try:
-            folder = formats.folder_of(name)
-        except ValueError as error:
-            raise ValueError(f"{op}: {name!r} cannot name a saved variable: {error}") from None
-        if folders.setdefault(folder, name) != name:
-            raise ValueError(f"{op}: {folders[folder]!r} and {name!r} would share a directory")
-    return folders
+@contextlib.contextmanager
+def _new_checkpoint(op: str, root: urls.Location, names: list[str]) -> Iterator[urls.Location]:
+    """Where to write `names`. The marker that a checkpoint is complete reaches `root` last."""
+    if isinstance(root, urls.Url):
+        with urls.new_folder(op, root, names, last=formats.DONE):
+            yield root
+    else:
+        with drafts.new_folder(op, root, last=formats.DONE) as work:
+            yield work
+            (work / formats.DONE).touch()
 
 
 def _tensor(subject: str, value: Any) -> chunks.Chunked:
@@ -78,7 +81,9 @@ def _tensor(subject: str, value: Any) -> chunks.Chunked:
     return tensor
 
 
-def _write_one(folder: Path, tensor: chunks.Chunked, progress: Progress) -> formats.Entry:
+def _write_one(
+    folder: urls.Location, tensor: chunks.Chunked, is_substitute: bool, progress: Progress
+) -> formats.Entry:
     folder.mkdir()
     checksum = 0
     with (folder / formats.DATA).open("wb") as file:
@@ -87,6 +92,8 @@ def _write_one(folder: Path, tensor: chunks.Chunked, progress: Progress) -> form
             file.write(raw)
             checksum = zlib.crc32(raw, checksum)
             progress.advance(piece.nbytes)
-    entry = formats.Entry(tensor.shape, tensor.dtype, checksum)
+    entry = formats.Entry(
+        tensor.shape, tensor.dtype, checksum, folder.name if is_substitute else None
+    )
     (folder / formats.META).write_text(formats.meta_text(entry), "utf-8")
     return entry

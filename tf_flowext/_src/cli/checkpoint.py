@@ -4,12 +4,12 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable, Collection, Mapping
-from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments
+from tf_flowext._src.base import arguments, urls
+from tf_flowext._src.base.notices import printable
 from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.base.tables import table
 from tf_flowext._src.checkpoints import conversion, formats, reading, writing
@@ -45,16 +45,16 @@ def _run(
 ) -> None:
     given = [getattr(options, name) for name in paths]
     try:
-        function(op, *map(functools.partial(arguments.local_path, op), paths, given))
+        function(op, *map(functools.partial(urls.location, op), paths, given))
     except BrokenPipeError:  # As under `| head`.
         sys.exit(1)
     except (OSError, ValueError) as error:
-        raise CommandError(error) from error
+        raise CommandError(printable(str(error))) from error
     except tf.errors.OpError as error:
         raise CommandError(f"{op}: TensorFlow failed on {given[0]}: {error.message}") from error
 
 
-def _list(op: str, path: Path) -> None:
+def _list(op: str, path: urls.Location) -> None:
     prefix = conversion.tensorflow_prefix(path)
     tensors = _in_tensorflow(op, prefix) if prefix else reading.whole(op, path)
     rows = []
@@ -66,7 +66,7 @@ def _list(op: str, path: Path) -> None:
     print(_summary(tensors.values()))
 
 
-def _verify(op: str, path: Path) -> None:
+def _verify(op: str, path: urls.Location) -> None:
     if conversion.tensorflow_prefix(path):
         raise CommandError(
             f"{op}: {path} is a TensorFlow checkpoint; only list and convert read those"
@@ -81,7 +81,7 @@ def _verify(op: str, path: Path) -> None:
             except (OSError, formats.CheckpointError) as error:
                 faults.append(error)
     for fault in faults:
-        print(fault)
+        print(printable(str(fault)))
     if faults:
         raise CommandError(f"{op}: damage in {len(faults):,} of {len(found):,} variables in {path}")
 
@@ -95,14 +95,16 @@ def _verify(op: str, path: Path) -> None:
         print(f"there is no {formats.DONE}, so the save may not have finished")
 
 
-def _convert(op: str, source: Path, destination: Path) -> None:
+def _convert(op: str, source: urls.Location, destination: urls.Location) -> None:
     tensors: Mapping[str, chunks.Chunked]
     if prefix := conversion.tensorflow_prefix(source):
         tensors = _in_tensorflow(op, prefix)
         writing.write(op, destination, tensors)
     else:
         tensors = reading.whole(op, source)
-        conversion.to_tensorflow(op, tensors, destination)
+        conversion.to_tensorflow(
+            op, tensors, arguments.local_path(op, "destination", str(destination))
+        )
     kind = "checkpoint" if prefix else "TensorFlow checkpoint"
     print(f"{_summary(tensors.values())}: written to the {kind} {destination}")
 
