@@ -20,7 +20,7 @@ from tf_flowext._src.data import image_sizes, pixels
 PACKED = Path(__file__).parents[1] / "stored" / "packed-1"
 
 
-@pytest.mark.quick("None-False-None", "8-True-None")
+@pytest.mark.quick("8-True-None")
 @pytest.mark.parametrize("shuffle", [None, 16])
 @pytest.mark.parametrize("size, drops", [(None, False), (8, False), (8, True)])
 def test_ignore_errors_drops_only_the_bad_records(tmp_path, size, drops, shuffle):
@@ -38,6 +38,7 @@ def test_ignore_errors_drops_only_the_bad_records(tmp_path, size, drops, shuffle
     assert len(listed(Dataset(tmp_path).ignore_errors())) == 150
 
 
+@pytest.mark.thorough
 def test_images_stay_with_their_labels_past_bad_records(tmp_path):
     pictures = [files.picture(side, 9 - side) for side in (8, 1, 2, 7, 3, 4, 5)]
     records = files.labelled(pictures)
@@ -84,7 +85,7 @@ def test_a_huge_image_is_refused_by_its_header(tmp_path):
             next(results)
 
 
-@pytest.mark.quick("lazy")
+@pytest.mark.thorough
 def test_max_num_pixels_holds(tmp_path, mode):
     jpegs = [files.encoded(files.picture(5, width), "JPEG") for width in (6, 7)]
     write_parts(tmp_path, [record(x=(BYTES, [jpeg])) for jpeg in jpegs])
@@ -123,6 +124,7 @@ def packed(request, tmp_path):
     return tmp_path
 
 
+@pytest.mark.quick("with sizes")
 def test_the_readers_defaults_take_every_packed_part(packed):
     assert id_job(packed, 6)() == [0, 2, 4, 1, 3, 0]
     with pytest.raises(ValueError, match="in 2 parts, so data_part_num=3 would add part-2"):

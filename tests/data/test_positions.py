@@ -31,7 +31,7 @@ def restarted(make, values, devices=1):
     return job
 
 
-@pytest.mark.quick("lazy-1-False-False", "eager-2-True-True")
+@pytest.mark.quick("lazy-2-True-True")
 @pytest.mark.parametrize("shuffles_files", [False, True])
 @pytest.mark.parametrize("shuffles", [False, True])
 @pytest.mark.parametrize("devices", [1, 2])
@@ -51,12 +51,14 @@ def test_a_run_resumes_at_its_next_batch(
         assert [job() for _ in range(4)] == batches[step : step + 4]
 
 
+@pytest.mark.thorough
 def test_each_shuffled_pass_has_every_record_once(tmp_path):
     job = id_job(write_parts(tmp_path, numbered(*range(30))), 30, random_shuffle=True)
     first, second = job(), job()
     assert sorted(first) == sorted(second) == [*range(30)] != first != second
 
 
+@pytest.mark.thorough
 def test_a_far_position_is_reached_without_reading_up_to_it(tmp_path):
     job = id_job(write_parts(tmp_path, numbered(0, 1, 2), numbered(3, 4, 5, 6)), 2, 2)
     state = snapshot()[NAME]
@@ -65,6 +67,7 @@ def test_a_far_position_is_reached_without_reading_up_to_it(tmp_path):
     assert [job(), job()] == [[4, 5], [6, 0]]
 
 
+@pytest.mark.thorough
 def test_random_crops_resume_too(tmp_path):
     write_parts(tmp_path, files.labelled([files.picture(20, 20)]))
 
@@ -89,6 +92,7 @@ def test_other_data_starts_at_its_first_record(tmp_path, caplog):
     assert [job(), job()] == [[5], [6]] and caplog.text.count("other data") == 1
 
 
+@pytest.mark.thorough
 def test_jobs_with_one_name_have_their_own_positions(tmp_path):
     first = id_job(write_parts(tmp_path, numbered(0, 1, 2)))
     assert first() == [0]

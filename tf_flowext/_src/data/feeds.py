@@ -8,6 +8,7 @@ import tensorflow as tf
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base.progress import Progress
 from tf_flowext._src.data import positions
+from tf_flowext._src.jobs.core import callbacks
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.blob import Blob
 from tf_flowext._src.sharding import layouts, notes, transfer
@@ -109,7 +110,7 @@ def dataset_reader(dataset: Any, name: str | None = None) -> Any:
 class _Passes:
     def __init__(self, op: str, job: str, dataset: Any) -> None:
         self._end = f"{op}: the dataset of job {job!r} has ended; the next call starts it again"
-        self._given = dataset
+        self._job, self._given = job, dataset
         with on_host():
             self._dataset = dataset() if callable(dataset) else dataset
             if not isinstance(self._dataset, tf.data.Dataset):
@@ -119,6 +120,7 @@ class _Passes:
                     f"{op}: the dataset was made inside job {job!r}; make it outside, or pass a "
                     "function that makes it"
                 )
+        callbacks.register(job, self._dataset)
         self.specs = self._dataset.element_spec
         for spec in tf.nest.flatten(self.specs):
             if not isinstance(spec, tf.TensorSpec) or spec.shape.rank is None:
@@ -155,6 +157,7 @@ class _Passes:
         self._iterator = None
         if place.passes < self._passes_begun and callable(self._given):
             self._dataset, self._passes_begun = self._given(), 0
+            callbacks.register(self._job, self._dataset)
         # A shuffle draws its next seed for each iterator, even one that is never used.
         for _ in range(self._passes_begun, place.passes):
             iter(self._dataset)

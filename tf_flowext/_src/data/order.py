@@ -55,8 +55,18 @@ class Order:
 
         @dispatch.without_autograph
         def shuffled(epoch: tf.Tensor) -> tf.data.Dataset:
-            seed = key % 2**30 + 1 + epoch * len(self.shares) + rank
-            return files.read(indices(epoch)).unbatch().shuffle(self.buffer, seed, False)
+            records = files.read(indices(epoch)).unbatch()
+            # `Dataset.shuffle` mixes in the global seed, and cannot take a tensor if that is 0.
+            variant = tf.raw_ops.ShuffleDataset(
+                input_dataset=tf.data.experimental.to_variant(records),
+                buffer_size=self.buffer,
+                seed=key,
+                seed2=1 + epoch * len(self.shares) + rank,
+                reshuffle_each_iteration=False,
+                output_types=[spec.dtype for spec in records.element_spec],
+                output_shapes=[spec.shape for spec in records.element_spec],
+            )
+            return tf.data.experimental.from_variant(variant, records.element_spec)
 
         epochs = tf.data.Dataset.counter(first)
         if self.buffer is not None:

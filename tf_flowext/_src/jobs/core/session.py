@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from absl import logging
 
+from tf_flowext._src.jobs.core import callbacks
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core.session_state import Build, Session
 from tf_flowext._src.storage import loading
@@ -31,6 +32,7 @@ def locked(session: Session) -> contextlib.AbstractContextManager[object]:
     A job's function holds it already, even when a cluster runs that in another thread. This is
     the built-in lock itself: Ctrl-C could land inside a wrapper, and leave it held.
     """
+    callbacks.refuse_reentry()
     return contextlib.nullcontext() if tracing.current() else session.mutex
 
 

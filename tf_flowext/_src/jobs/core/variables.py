@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_flowext._src.base import arguments
+from tf_flowext._src.base import arguments, spellings
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.jobs.core import distribute as distributing
 from tf_flowext._src.jobs.core import operands
@@ -91,6 +91,8 @@ def get_variable(
     parallel_distribution: Any = None,
     distribute: Any = None,
     reuse: bool = True,
+    *,
+    nd_sbp: Any = None,
 ) -> VariableBlob:
     """The variable of this name, which the first job to ask for it creates.
 
@@ -108,6 +110,7 @@ def get_variable(
         parallel_distribution: A layout for each level of the placement, such as `["S(0)", "B"]`.
         distribute: One layout from `flow.distribute`. The default is a copy on each device.
         reuse: False forbids a second request within one job.
+        nd_sbp: `parallel_distribution`, as later releases spell it.
     """
     op = "get_variable"
     trace = tracing.require(op)
@@ -127,6 +130,9 @@ def get_variable(
     dtype = operands.dtype_or_default(op, dtype)
     if not isinstance(regularizer, Regularizer | None):
         raise TypeError(f"{op}: regularizer must come from flow.regularizers, got {regularizer!r}")
+    parallel_distribution = spellings.either(
+        op, parallel_distribution=parallel_distribution, nd_sbp=nd_sbp
+    )
     if parallel_distribution is not None and distribute is not None:
         raise ValueError(f"{op}: give {name!r} distribute or parallel_distribution, not both")
     placement = trace.scope.placement
