@@ -6,6 +6,7 @@ import itertools
 import os
 import secrets
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -171,6 +172,7 @@ def test_a_url_holds_the_same_files_and_gets_its_marker_last(url, tmp_path, monk
     assert np.array_equal(
         tf.train.load_variable(str(tmp_path / "tf"), "a/.ATTRIBUTES/VARIABLE_VALUE"), W
     )
+    tf.io.gfile.remove(f"{url}/a/out")
     tf.io.write_file(f"{url}/a/out", (W + 1).tobytes())
     with pytest.raises(flow.checkpoint.CheckpointError, match=r"'a' is damaged.*checksum"):
         flow.checkpoint.get(url)["a"].numpy()
@@ -209,7 +211,7 @@ def test_of_two_saves_to_one_url_the_earlier_fails(url):
     with pytest.raises(FileExistsError, match="another save has taken over"):
         flow.checkpoint.save(url, {"x": Interrupting(lambda: flow.checkpoint.save(url, VALUES))})
     found = flow.checkpoint.get(f"{url}/a")
-    assert np.array_equal(found.numpy(), W)
+    assert np.array_equal(found.numpy(), W) and found.crc32 == zlib.crc32(W.tobytes())
 
 
 def test_a_manager_on_a_url(url, monkeypatch):

@@ -7,7 +7,7 @@ import io
 import os
 import secrets
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -124,11 +124,12 @@ def location(op: str, name: str, value: Any) -> Location:
 
 
 @contextlib.contextmanager
-def new_folder(op: str, path: Url, names: list[str], last: str) -> Iterator[Url]:
+def new_folder(op: str, path: Url, names: list[str], last: str) -> Iterator[Callable[[], None]]:
     """Has the block write `names` in place, and then adds the empty file `last`.
 
     An object store can rename no folder and lock nothing. So a note beside the entries says that
-    they are unfinished, and whose they are: of two saves to one path, the later takes over.
+    they are unfinished, and whose they are: of two saves to one path, the later takes over. The
+    block gets a function that raises once that has happened, to call before each entry.
     """
     if not _is_vacant(path):
         raise drafts.occupied(op, path)
@@ -138,12 +139,15 @@ def new_folder(op: str, path: Url, names: list[str], last: str) -> Iterator[Url]
     def is_ours() -> bool:
         return note.exists() and note.read_text("utf-8") == text
 
+    def require_ours() -> None:
+        if not is_ours():
+            raise FileExistsError(f"{op}: another save has taken over {path}")
+
     path.mkdir()
     note.write_text(text, "utf-8")
     try:
-        yield path
-        if not is_ours():
-            raise FileExistsError(f"{op}: another save has taken over {path}")
+        yield require_ours
+        require_ours()
         (path / last).touch()
     except BaseException:
         with contextlib.suppress(OSError):
@@ -186,6 +190,8 @@ class _File(io.RawIOBase):
     def __init__(self, url: Url, mode: str) -> None:
         self._url, self._file = url, tf.io.gfile.GFile(url.text, mode)
         if mode == "wb":
+            if url.text.startswith("ram://"):  # TensorFlow 2.15 would append to an earlier file.
+                url.delete()
             self.write(b"")  # TensorFlow makes the file only at its first write.
 
     def readinto(self, buffer: Any) -> int:

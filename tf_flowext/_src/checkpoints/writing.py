@@ -3,7 +3,7 @@
 import contextlib
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -46,13 +46,13 @@ def write(op: str, root: urls.Location, values: Mapping[str, Any]) -> None:
     try:
         with (
             Progress(f"saving {root}", total) as progress,
-            _new_checkpoint(op, root, [*folders.values(), formats.MANIFEST]) as work,
+            _new_checkpoint(op, root, [*folders.values(), formats.MANIFEST]) as entry_for,
         ):
             entries = {
-                name: _write_one(work / folder, tensors[name], name in substitutes, progress)
+                name: _write_one(entry_for(folder), tensors[name], name in substitutes, progress)
                 for name, folder in folders.items()
             }
-            (work / formats.MANIFEST).write_text(formats.manifest_text(entries), "utf-8")
+            entry_for(formats.MANIFEST).write_text(formats.manifest_text(entries), "utf-8")
     except OSError as error:
         if error.errno is None:
             raise
@@ -61,14 +61,21 @@ def write(op: str, root: urls.Location, values: Mapping[str, Any]) -> None:
 
 
 @contextlib.contextmanager
-def _new_checkpoint(op: str, root: urls.Location, names: list[str]) -> Iterator[urls.Location]:
-    """Where to write `names`. The marker that a checkpoint is complete reaches `root` last."""
+def _new_checkpoint(
+    op: str, root: urls.Location, names: list[str]
+) -> Iterator[Callable[[str], urls.Location]]:
+    """Gives the path to write for each of `names`. The done marker reaches `root` after them all."""
     if isinstance(root, urls.Url):
-        with urls.new_folder(op, root, names, last=formats.DONE):
-            yield root
+        with urls.new_folder(op, root, names, last=formats.DONE) as require_ours:
+
+            def entry_for(name: str) -> urls.Location:
+                require_ours()
+                return root / name
+
+            yield entry_for
     else:
         with drafts.new_folder(op, root, last=formats.DONE) as work:
-            yield work
+            yield work.joinpath
             (work / formats.DONE).touch()
 
 
