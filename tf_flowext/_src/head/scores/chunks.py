@@ -17,8 +17,8 @@ from tf_flowext._src.native import target
 
 # The bytes of one chunk's logits. A GPU wants few, large kernels, and XLA fuses the passes over them.
 BUDGETS = {"GPU": 1 << 30, "CPU": 1 << 29}
-# The classes of one of several chunks on a CPU without XLA. They stay in cache from op to op.
-_IN_CACHE = 4096
+# So few classes stay in a CPU's cache from op to op, and need no loop whatever the batch.
+_FEW = 4096
 
 
 class Chunk(NamedTuple):
@@ -69,12 +69,15 @@ class Chunks:
         alone, among = budget // batch, budget // (batch + features)
         if self._is_op_by_op:
             # Each op stores its result, so about four such matrices are alive at once.
-            alone, among = alone // 4, _IN_CACHE
-        fits = self.classes <= alone
-        size = _either(fits, alone, among)
+            alone, among = alone // 4, _FEW
+        size = _either(self.classes <= alone, alone, among)
+        if tf.is_tensor(size) and isinstance(self.classes, int) and self.classes <= _FEW:
+            size = _FEW
         self.count = _larger(-(-self.classes // _larger(_either(size < most, size, most), 1)), 1)
         self.size = -(-self.classes // self.count)
         self.is_single = isinstance(self.count, int) and self.count == 1
+        # XLA needs its length while compiling, which it cannot always trace into a loop.
+        self._offsets = tf.range(tf.cast(self.size, tf.int64))
 
     def others_or(self, chunk: Chunk, matrix: tf.Tensor, own: tf.Tensor, rest: float) -> tf.Tensor:
         """`matrix` at the other classes, each example's `own` at its target, and `rest` elsewhere."""
@@ -117,8 +120,8 @@ class Chunks:
 
     def chunk(self, index: Any, products: tf.Tensor | None = None) -> Chunk:
         """The chunk at `index`, from its `products` if the forward pass has kept them."""
-        params, size, stored = self._params, tf.cast(self.size, tf.int64), self._params.centers
-        ids = tf.range(size)
+        params, ids, stored = self._params, self._offsets, self._params.centers
+        size = tf.size(ids, tf.int64)
         if not self.is_single:
             ids += tf.cast(index, tf.int64) * size
             stored = tf.gather(stored, tf.minimum(ids, self.classes - 1))

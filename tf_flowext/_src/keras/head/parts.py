@@ -29,7 +29,6 @@ class Parts:
         goes_by_rows: Whether the heads update their centers, and not the compiled optimizer.
         was_training: The latest call's `training`, which Keras 2 does not pass to `compute_loss`.
         jit_compile: As it was asked for: `"auto"` stays `"auto"`.
-        is_tracing: Whether a step is being traced, to be compiled in parts.
     """
 
     heads: dict[str, PartialFC]
@@ -40,7 +39,6 @@ class Parts:
     was_training: bool = False
     is_exporting: bool = False
     jit_compile: Any = "auto"
-    is_tracing: bool = False
 
     @property
     def states(self) -> list[State]:
