@@ -5,6 +5,8 @@ OLDEST := .venv-oldest
 # The environments of `make matrix`, which are kept between runs.
 MATRIX ?= .venv-matrix
 TOOLS := $(MATRIX)/tools
+# JAX's build of XLA, which compiles for an H100 with no GPU. It needs Python 3.12, and 1.3 GB.
+JAX := $(MATRIX)/jax
 LIBRARY := tf_flowext/_src/native/libflowext.so
 NATIVE_SOURCES := custom_ops/build.py custom_ops/exports.map \
 	$(shell find custom_ops/cpu custom_ops/glue custom_ops/ops -name '*.cc' -o -name '*.h')
@@ -25,7 +27,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
 .PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
-.PHONY: environments graphviz wheel matrix test-install reference programs test-tftrt
+.PHONY: dry-run environments graphviz wheel matrix test-install reference programs test-tftrt
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
 	@$(VENV)/bin/tf-flowext demo $(ARGS)
@@ -47,7 +49,7 @@ test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 		tests/seams tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py
 
-test-full: matrix test-install $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
+test-full: matrix test-install dry-run $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 	$(OLDEST)/bin/python $(PYTEST) --thorough
 
@@ -64,6 +66,9 @@ matrix: dist/wheel.stamp
 
 test-install: dist/wheel.stamp
 	$(TOOLS)/bin/python -m tools.routes $(ROUTES)
+
+dry-run: $(VENV)/test.stamp $(JAX)/jax.stamp $(LIBRARY)
+	$(VENV)/bin/python -m tools.dry_run $(JAX)/bin/python $(ARGS)
 
 reference: $(VENV)/test.stamp
 	$(VENV)/bin/python -m tools.reference
@@ -115,6 +120,10 @@ $(TOOLS)/tools.stamp: Makefile
 	$(PYTHON) -m venv $(TOOLS)
 	$(TOOLS)/bin/python -m pip install --quiet --upgrade mypy pip uv \
 		'auditwheel>=6.4; sys_platform == "linux"' 'patchelf; sys_platform == "linux"'
+	@touch $@
+
+$(JAX)/jax.stamp: $(TOOLS)/tools.stamp tools/dry_run_environment.py
+	$(TOOLS)/bin/python -m tools.dry_run_environment $(JAX)
 	@touch $@
 
 dist/wheel.stamp: $(TOOLS)/tools.stamp pyproject.toml setup.py MANIFEST.in README.md tools/wheel.py \

@@ -94,7 +94,8 @@ def test_a_sharded_train_job_is_compiled_on_each_device(scaled):
     for pair in zip(found, expected, strict=True):
         assert_close(*pair)
     nodes = [node for graph in graphs for node in graph.node]
-    assert {executed.device_index(node) for node in nodes if node.op == "_XlaRun"} == {0, 1}
+    compiled = [node for node in nodes if node.op == "_XlaRun" or node.attr["_XlaMustCompile"].b]
+    assert {executed.device_index(node) for node in compiled} == {0, 1}
     assert [node.name for node in nodes if "MatMul" in node.op] == []
 
 

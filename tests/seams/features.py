@@ -18,6 +18,7 @@ from tests.support import assert_close, placeholder, plain_sgd, stored, variable
 from tf_flowext._src import tf_seams
 from tf_flowext._src.kernels import checks
 from tf_flowext._src.tf_seams import tf_trt, tf_trt_segmenter, training
+from tf_flowext._src.updates import storage
 
 X, W = normal(4, 3), normal(3, 3)
 
@@ -263,6 +264,12 @@ def updates_rows_under_xla(_):
 
     step(tf.constant([1, 1]))
     assert_close(table, [W[0], 0.9 * W[1] - 1, W[2]])
+
+
+def writes_rows(_):
+    table = tf.Variable(W)
+    storage.write(table, tf.constant([2]), tf.ones((1, 3)))
+    assert_close(table, [W[0], W[1], [1, 1, 1]])
 
 
 def masks_a_batch_norm(_):

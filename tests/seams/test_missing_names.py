@@ -38,6 +38,7 @@ SAME = {
     features.refuses_forward_mode: ["pack_tangents"],
     features.calls_a_function: ["_call_flat"],
     features.takes_a_head_s_step: ["autograph_info__"],
+    features.writes_rows: ["is_op_determinism_enabled"],
     features.reads_the_seed: ["global_seed"],
     features.differentiates_a_convolution: ["IsMklEnabled"],
     features.redirects_readers: ["_update_input"],

@@ -6,10 +6,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.kernels import checks, philox
+from tf_flowext._src.kernels import checks, distinct, philox
 from tf_flowext._src.native import dispatch
 
 _OP = "partial_fc_sample"
+# `_floyd` follows a chain for the product of these. A loop that ran to the end would make a GPU
+# wait for the host. With 2 ** 31 steps, the odds of a longer chain are below 1e-45.
+_HOPS = (12, 12)
 
 
 @dispatch.without_autograph
@@ -81,7 +84,7 @@ def sample_classes(
     )
     mapped.set_shape(labels.shape)
     sampled.set_shape([known])
-    return mapped, sampled
+    return mapped, distinct.marked(sampled)
 
 
 def _composite(labels: tf.Tensor, classes: tf.Tensor, bits: tf.Tensor) -> Any:
@@ -119,19 +122,16 @@ def _floyd(bits: tf.Tensor, steps: tf.Tensor, top: tf.Tensor) -> tf.Tensor:
 
     Step i draws from [0, top + i], and falls back on top + i if its draw is taken. A draw is taken
     if an earlier step drew it, or fell back on it. The second case follows a chain of ever earlier
-    steps, each uniform among those before, so the loop ends after about log(steps) rounds.
+    steps, each uniform among those before, to its end, which points at itself.
     """
     fallbacks = top + steps
     draws = tf.bitwise.bitwise_and(bits, tf.int64.max) % tf.maximum(fallbacks + 1, 1)
     draws = tf.where(steps < 0, steps, draws)
-    order = tf.argsort(draws, stable=True)
-    drawn_before = tf.gather(_repeats(tf.gather(draws, order)), tf.math.invert_permutation(order))
-    chained = (draws >= top) & (draws < fallbacks)
-    earlier = tf.where(chained, draws - top - steps[:1], tf.zeros_like(draws))
-
-    def spread(taken: tf.Tensor, _: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        now = taken | (chained & tf.gather(taken, earlier))
-        return tf.ensure_shape(now, taken.shape), tf.reduce_any(tf.not_equal(now, taken))
-
-    taken, _ = tf.while_loop(lambda _, changed: changed, spread, (drawn_before, tf.constant(True)))
-    return tf.where(taken, fallbacks, draws)
+    order, count = tf.argsort(draws, stable=True), tf.size(draws)
+    repeats = tf.cast(_repeats(tf.gather(draws, order)), tf.int32)
+    drawn_before = tf.math.unsorted_segment_sum(repeats, order, count)
+    is_chained = (draws >= top) & (draws < fallbacks) & tf.equal(drawn_before, 0)
+    earlier = tf.where(is_chained, tf.cast(draws - top - steps[:1], tf.int32), tf.range(count))
+    for hops in _HOPS:
+        earlier = functools.reduce(lambda at, table: tf.gather(table, at), [earlier] * hops)
+    return tf.where(tf.gather(drawn_before, earlier) > 0, fallbacks, draws)

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.base import arguments, devices, notices
-from tf_flowext._src.native import cuda_library, library
+from tf_flowext._src.native import cuda_library, library, target
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 
 TensorFunction = Callable[..., Any]
@@ -111,6 +111,7 @@ def choose(op: str, operand: tf.Tensor | None = None) -> Route:
         return Route.COMPOSITE
     eager = tf.executing_eagerly()
     kind = devices.kind_of(operand.device if eager and operand is not None else _graph_device())
+    kind = target.forced() or kind
     dtype = None if operand is None else operand.dtype
     is_final = kind is not None and _final_graph.get() is tf.compat.v1.get_default_graph()
     settled = eager or is_final or wanted == "native"

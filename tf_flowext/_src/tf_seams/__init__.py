@@ -38,11 +38,13 @@ from tf_flowext._src.tf_seams.runtime import (
     is_eager_dataset,
     uses_onednn,
 )
+from tf_flowext._src.tf_seams.steps import is_deterministic
 from tf_flowext._src.tf_seams.tracing import (
     compiling_with_xla,
     differentiating_forward,
     have_tangents,
     headed_for_xla,
+    mark_for_xla,
     saving,
     unconverted,
     why_destination_is_unknown,
@@ -79,6 +81,7 @@ __all__ = [
     "have_tangents",
     "headed_for_xla",
     "host_tensor",
+    "is_deterministic",
     "is_eager_dataset",
     "keras_2_rate_config",
     "keras_decays",
@@ -86,6 +89,7 @@ __all__ = [
     "keras_sublayers",
     "keras_variable_key",
     "keras_weight",
+    "mark_for_xla",
     "mark_keras_2_built",
     "object_graph",
     "plain_variable",

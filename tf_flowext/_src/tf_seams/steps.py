@@ -12,7 +12,7 @@ _CALLBACKS = Name(
     "tensorflow.python.ops.script_ops:FuncRegistry", "Refusing a job's call from its own callback"
 )
 _IS_DETERMINISTIC, _END_DETERMINISM = (
-    Name(f"tensorflow.python.framework.config:{name}", "cudnn_conv_use_deterministic_algo_only")
+    Name(f"tensorflow.python.framework.config:{name}", "Following op determinism")
     for name in ("is_op_determinism_enabled", "disable_op_determinism")
 )
 
@@ -26,6 +26,11 @@ def running_callbacks() -> set[str]:
             if frame.f_code is code:
                 tokens.add(tf.compat.as_str(frame.f_locals.get("token", "")))
     return tokens
+
+
+def is_deterministic() -> bool:
+    """Whether op determinism is known to be on."""
+    return bool(_IS_DETERMINISTIC.found and _IS_DETERMINISTIC.found())
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ everywhere.
 import contextlib
 import contextvars
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -36,6 +37,8 @@ _TANGENTS = Name(
 )
 
 _xla_graph: contextvars.ContextVar[Any] = contextvars.ContextVar("xla_graph", default=None)
+# Not a context variable, which the threads of a strategy's replicas would not see.
+_marked: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
 
 def compiling_with_xla(if_unknown: bool = True) -> bool:
@@ -48,7 +51,7 @@ def compiling_with_xla(if_unknown: bool = True) -> bool:
     if tf.executing_eagerly():
         return False
     graph = tf.compat.v1.get_default_graph()
-    if _is_within(graph, _xla_graph.get()):
+    if any(_is_within(graph, outer) for outer in (_xla_graph.get(), *_marked)):
         return True
     return _IN_XLA.found(graph) if _IN_XLA.found else if_unknown
 
@@ -78,6 +81,11 @@ def headed_for_xla() -> Iterator[None]:
             yield
     finally:
         _xla_graph.reset(token)
+
+
+def mark_for_xla() -> None:
+    """Notes that the current graph will be compiled once it is traced, whole or in parts."""
+    _marked.add(tf.compat.v1.get_default_graph())
 
 
 def xla_scope() -> contextlib.AbstractContextManager[Any]:

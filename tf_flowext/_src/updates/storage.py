@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-from tf_flowext._src.kernels import philox
+from tf_flowext._src.kernels import distinct, philox
+from tf_flowext._src.native import target
 from tf_flowext._src.tf_seams.custom_gradients import custom_gradient
 from tf_flowext._src.updates import rounding
 
@@ -21,8 +22,25 @@ class Gradient(NamedTuple):
     @classmethod
     def summing(cls, slices: tf.IndexedSlices) -> "Gradient":
         """From slices that may repeat a row."""
+        if distinct.is_marked(slices.indices):
+            return cls(slices.values, slices.indices)
         rows, places = tf.unique(tf.cast(slices.indices, tf.int64))
         return cls(tf.math.unsorted_segment_sum(slices.values, places, tf.shape(rows)[0]), rows)
+
+    @classmethod
+    def summing_for_xla(cls, slices: tf.IndexedSlices, size: int) -> "Gradient":
+        """As `summing`, whose `tf.unique` XLA turns into a loop over the rows. Only for XLA.
+
+        The result is padded with zeros for the row `size`, which XLA's scatters drop.
+        """
+        if distinct.is_marked(slices.indices):
+            return cls(slices.values, slices.indices)
+        order = tf.argsort(slices.indices)
+        rows, count = tf.cast(tf.gather(slices.indices, order), tf.int64), tf.size(order)
+        is_new = tf.not_equal(rows, tf.concat([rows[:1], rows[:-1]], 0))
+        runs = tf.cumsum(tf.cast(is_new, tf.int32))
+        values = tf.math.unsorted_segment_sum(tf.gather(slices.values, order), runs, count)
+        return cls(values, tf.minimum(tf.math.unsorted_segment_min(rows, runs, count), size))
 
 
 def scaled(table: tf.Tensor, factor: tf.Tensor) -> tf.Tensor:
@@ -62,9 +80,38 @@ def write(
     values = rounding.to_dtype(values, variable.dtype, stream)
     if rows is None:
         variable.assign(values, read_value=False)
+    elif not (tf_seams.is_deterministic() and target.is_gpu(variable)):
+        _scatter(variable, rows, values)
+    elif tf_seams.compiling_with_xla():
+        _select(variable, rows, values)
     else:
-        tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
-        share_reads(variable)
+        _overwrite(variable, rows, values)
+
+
+def _scatter(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    tf.raw_ops.ResourceScatterUpdate(resource=variable.handle, indices=rows, updates=values)
+    share_reads(variable)
+
+
+def _overwrite(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    """`_scatter` for a GPU under op determinism, where that copies the variable to the host and back."""
+    # `InplaceUpdate` writes to whichever buffer it gets. A scatter of no rows moves nothing, but
+    # first gives the variable a buffer of its own if a reader holds the old one.
+    _scatter(variable, rows[:0], values[:0])
+    with tf.device(variable.device):
+        changed = tf.raw_ops.InplaceUpdate(
+            x=variable.read_value(), i=tf.cast(rows, tf.int32), v=values
+        )
+    variable.assign(changed, read_value=False)
+
+
+def _select(variable: tf.Variable, rows: tf.Tensor, values: tf.Tensor) -> None:
+    """`_scatter` for XLA on a GPU under op determinism, where that launches kernels for each row."""
+    # A maximum of integers is the same in any order, so XLA takes it in one kernel.
+    source = tf.math.unsorted_segment_max(tf.range(tf.size(rows)), rows, variable.shape[0])
+    is_new = tf.reshape(source >= 0, [-1] + [1] * (variable.shape.rank - 1))
+    new = tf.where(is_new, tf.gather(values, tf.maximum(source, 0)), variable.read_value())
+    variable.assign(new, read_value=False)
 
 
 def share_reads(variable: tf.Variable) -> None:

@@ -74,7 +74,8 @@ class ForwardPass:
             )
 
         def plain(embeddings: tf.Tensor, centers: tf.Tensor, *d: tf.Tensor) -> Any:
-            params = _gathered(self.params._replace(embeddings=embeddings, centers=centers))
+            exact = self.params._replace(embeddings=embeddings, centers=centers, noise=None)
+            params = _gathered(exact)
             scores, logits = composite.forward(params)
             residuals = Residuals(scores.others, logits, scores.nearest_index)
             return composite.backward(params, residuals, _packed(d_scores, d), for_centers)
@@ -153,7 +154,9 @@ def of_rows(
     if route not in (dispatch.Route.NATIVE, dispatch.Route.CUDA):
         params = _gathered(params)
 
-    *fields, logits = _run(route, (native.forward, composite.forward, cuda.forward), params)
+    # A native twin could not read the composite's logits.
+    stock = functools.partial(composite.forward, keeps_logits=route is dispatch.Route.COMPOSITE)
+    *fields, logits = _run(route, (native.forward, stock, cuda.forward), params)
     scores = Scores(**dict(zip(params.score_dtypes, fields, strict=True)))
     for name, field in zip(params.score_dtypes, fields, strict=True):
         field.set_shape([*batch, nearest] if name.startswith("nearest") else batch)

@@ -152,7 +152,8 @@ class Job:
         specs += [tf.TensorSpec([], tf.int64)] * (self._micro_batches > 1)
         function = tf.function(step, autograph=False)
         with self._dropping_new_variables_on_error(), notes.recording() as noted:
-            concrete = function.get_concrete_function(*specs)
+            with self._kernels():
+                concrete = function.get_concrete_function(*specs)
             if connection.current:
                 traffic.require_deliverable(f"job {self.name!r}", concrete.graph, noted)
         own = {id(x.handle) for each in self._session.variables.values() for x in each.shards}
@@ -214,10 +215,13 @@ class Job:
     def _micro_batch_feeds(self) -> list[list[tf.Tensor]]:
         return [[tf.constant(index, tf.int64)] for index in range(self._micro_batches)]
 
-    def _run_eagerly(self, scope: tracing.Scope, tensors: Sequence[tf.Tensor]) -> Any:
+    def _kernels(self) -> contextlib.AbstractContextManager[None]:
+        """Op determinism, if it was asked for. A row-wise update is traced otherwise under it."""
         is_deterministic = self._options.is_deterministic
-        kernels = steps.deterministic_kernels() if is_deterministic else contextlib.nullcontext()
-        with self._dropping_new_variables_on_error(), kernels:
+        return steps.deterministic_kernels() if is_deterministic else contextlib.nullcontext()
+
+    def _run_eagerly(self, scope: tracing.Scope, tensors: Sequence[tf.Tensor]) -> Any:
+        with self._dropping_new_variables_on_error(), self._kernels():
             return self._trace(scope, tensors, tf.GradientTape(watch_accessed_variables=False))
 
     @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""Compiles a job's traced graph with XLA: whole if it can be, and else in clusters on each device.
+"""Compiles a job's traced graph with XLA: whole if it can be, else in parts or in clusters.
 
 `jit_compile=True` alone would run a graph of several devices on one of them, and say nothing. It
-would also drop assertions, and fail on strings or `tf.py_function`.
+would also drop assertions, and fail on strings or `tf.py_function`. Parts update variables in
+place, where TensorFlow's clusters copy them, but only clusters can leave out an op that fails.
 """
 
 from collections.abc import Sequence
@@ -10,10 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_flowext._src import tf_seams
-
-# XLA accepts these, and then does not do what they say.
-_IGNORED = {"Assert", "CheckNumerics", "PrintV2"}
-_STRUCTURAL = {"Placeholder", "_Arg", "_Retval"}
+from tf_flowext._src.native import compiled_parts, partition
 
 
 class Compiled:
@@ -21,6 +19,7 @@ class Compiled:
 
     Attributes:
         whole: The `tf.function` that compiles the whole step, if there is one.
+        in_parts: Otherwise the concrete function that calls its compiled parts, if there is one.
     """
 
     def __init__(self, function: Any, specs: Sequence[tf.TensorSpec], device_count: int) -> None:
@@ -28,44 +27,45 @@ class Compiled:
         left_out = _left_out(function.graph.as_graph_def())
         self._remark = f", and TensorFlow runs {', '.join(left_out)}" if left_out else ""
         self.whole: Any = None
+        self.in_parts: Any = None
+        self._device = None
         if not left_out and device_count <= 1:
             self.whole = tf.function(lambda *x: function(*x), autograph=False, jit_compile=True)
             self._call = tf_seams.eager_caller(self.whole.get_concrete_function(*specs))
             # A compiled function runs where it is called, whatever the graph says inside.
             operations = function.graph.get_operations()
             self._device = next((op.device for op in operations if op.device), None)
+        elif set(left_out) <= {"Assert", "CheckNumerics", partition.ON_STRINGS}:
+            # These can run twice, as they do if a part then fails to compile.
+            cut = tf.function(lambda *x: compiled_parts.call(function, x), autograph=False)
+            self.in_parts = cut.get_concrete_function(*specs)
+            self._call = tf_seams.clustering_caller(self.in_parts)
 
     def run(self, tensors: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         """One step."""
-        if not self.whole:
+        if not (self.whole or self.in_parts):
             return self._clustered(tensors)
         try:
             with tf.device(self._device):
                 return self._call(tensors)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-            # Compiled code cannot raise these, so it has not run, and no variable has changed.
+            # Compiled code cannot raise these, and the writes wait for all else. So no variable
+            # has changed. If it was an assertion, it fails again here.
             cause = error.message.strip().splitlines()[0]
         outputs = self._clustered(tensors)
-        self.whole, self._remark = None, f", because the whole step does not compile: {cause}"
+        self.whole = self.in_parts = None
+        self._remark = f", because the whole step does not compile: {cause}"
         return outputs
 
     def __str__(self) -> str:
         if self.whole:
             return "XLA compiles the whole step"
-        return f"XLA compiles clusters of ops on each device{self._remark}"
+        pieces = "the step in parts" if self.in_parts else "clusters of ops"
+        return f"XLA compiles {pieces} on each device{self._remark}"
 
 
 def _left_out(graph: Any) -> list[str]:
     functions = {each.signature.name: each for each in graph.library.function}
-    nodes, found = list(graph.node), set()
-    while nodes:
-        node = nodes.pop()
-        attributes = node.attr.values()
-        for called in (f for value in attributes for f in (value.func, *value.list.func)):
-            nodes += functions.pop(called.name).node_def if called.name in functions else []
-        has_strings = any(value.type == tf.string.as_datatype_enum for value in attributes)
-        if node.op in _IGNORED or not (node.op in _STRUCTURAL or tf_seams.xla_knows(node.op)):
-            found.add(node.op)
-        elif has_strings:
-            found.add("ops on strings")
-    return sorted(found)
+    return sorted(
+        set(filter(None, map(partition.obstacle, partition.nested(graph.node, functions))))
+    )

@@ -1,5 +1,6 @@
 """What `tf_flowext.PartialFC` and its Keras layer share: the options, the centers and the step."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ from tf_flowext._src.head.config import HeadConfig
 from tf_flowext._src.head.replicas import OP
 from tf_flowext._src.head.state import State
 from tf_flowext._src.keras import base
-from tf_flowext._src.keras.head import step
+from tf_flowext._src.keras.head import in_parts, step
 from tf_flowext._src.keras.head.centers import Centers
 from tf_flowext._src.keras.head.optimizers import Settings
 from tf_flowext._src.native import dispatch
@@ -95,7 +96,14 @@ class Front(Centers, tf_seams.SavedModelChildren):
         return (outcome.losses, outcome.ranks) if return_ranks else outcome.losses
 
     @tf_seams.unconverted
-    def minimize(self, optimizer: Any, loss: Callable[[], tf.Tensor], variables: Any) -> tf.Tensor:
+    def minimize(
+        self,
+        optimizer: Any,
+        loss: Callable[[], tf.Tensor],
+        variables: Any,
+        *,
+        jit_compile: bool = False,
+    ) -> tf.Tensor:
         """Takes one training step, and returns the loss. Where it can, the kernel updates the rows.
 
         Args:
@@ -104,6 +112,8 @@ class Front(Centers, tf_seams.SavedModelChildren):
                 the loss. A loss scale is applied here.
             variables: What to train besides the heads' centers: a list of variables, or a model,
                 layer or module, whose `trainable_variables` are read once `loss` has built it.
+            jit_compile: In a `tf.function`, whether XLA compiles the step in parts: around the
+                exchanges of a strategy's replicas, and the kernels of centers on another device.
         """
         if not callable(loss):
             raise TypeError(f"{OP}: loss must be a function that computes the loss, got {loss!r}")
@@ -111,7 +121,11 @@ class Front(Centers, tf_seams.SavedModelChildren):
         def listed() -> list[Any]:
             return list(getattr(variables, "trainable_variables", variables))
 
-        return step.minimize(optimizer, [self._state], loss, listed)
+        take = functools.partial(step.minimize, optimizer, [self._state], loss, listed)
+        if not (jit_compile and in_parts.can_start()):
+            return take()
+        form = in_parts.Form.NATIVE if in_parts.is_apart(self._state) else in_parts.Form.STOCK
+        return in_parts.run(tf_seams.unconverted(lambda: take()), form)
 
     @dispatch.without_autograph
     def apply_gradients(

@@ -10,11 +10,10 @@ import tensorflow as tf
 
 from tf_flowext._src import tf_seams
 from tf_flowext._src.head import calling
-from tf_flowext._src.head.scores import class_scores
-from tf_flowext._src.head.state import State
 from tf_flowext._src.keras import base
 from tf_flowext._src.keras.head import inputs, step
 from tf_flowext._src.keras.head.classifier import Classifier
+from tf_flowext._src.keras.head.compiling import Compiling
 from tf_flowext._src.keras.head.layer import PartialFC
 from tf_flowext._src.keras.head.metrics import OP
 from tf_flowext._src.keras.head.objective import Data, Objective
@@ -27,7 +26,7 @@ from tf_flowext._src.tf_seams import custom_gradients
 
 
 @base.registered
-class PartialFCModel(Classifier, OnWorkers):
+class PartialFCModel(Classifier, OnWorkers, Compiling):
     """`fit(x, labels)` trains a backbone and its head, and `predict(x)` gives the embeddings.
 
     Example:
@@ -100,7 +99,7 @@ class PartialFCModel(Classifier, OnWorkers):
         """Configures training as Keras does, but with no loss for an output that has a head.
 
         A head's metrics are `"accuracy"` and `SparseTopKCategoricalAccuracy`, of the plain cosines.
-        `jit_compile="auto"` leaves XLA off where a head would run its CUDA kernels.
+        On several replicas, and around a head's CUDA kernels, XLA compiles the step in parts.
         """
         parts = self._parts
         config = {
@@ -109,10 +108,6 @@ class PartialFCModel(Classifier, OnWorkers):
             "metrics": metrics,
             "weighted_metrics": weighted_metrics,
         }
-        # XLA would replace the CUDA kernels with the composite.
-        has_kernels = any(map(_has_cuda_kernels, parts.states))
-        if has_kernels and kwargs.get("jit_compile", "auto") == "auto":
-            kwargs["jit_compile"] = False
         with self.distribute_strategy.scope():
             optimizer = None if optimizer is None else keras.optimizers.get(optimizer)
             objective = Objective(parts.heads, parts.outputs, config)
@@ -205,7 +200,7 @@ class PartialFCModel(Classifier, OnWorkers):
         return self.test_function
 
     def _raising_for_bad_labels(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        if not self.jit_compile:
+        if not self._notes_bad_labels():
             return function
         return functools.partial(calling.raising_for_bad_labels, self._parts.states, function)
 
@@ -257,8 +252,3 @@ class PartialFCModel(Classifier, OnWorkers):
 
     def _is_the_backbone(self) -> bool:
         return type(self).call is PartialFCModel.call
-
-
-def _has_cuda_kernels(head: State) -> bool:
-    """Whether a training step on this machine's GPUs would run the CUDA kernels, outside XLA."""
-    return dispatch.has_cuda_kernel(class_scores.OP, head.dtype)

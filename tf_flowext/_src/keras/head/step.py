@@ -95,21 +95,28 @@ def _summed(head: State, gradients: Sequence[Any]) -> Gradient | None:
     if any(part.rows is None for part in parts):
         return Gradient(tf.add_n([_dense(head, part) for part in parts]))
     values, rows = (tf.concat(column, 0) for column in zip(*parts, strict=True))
-    return Gradient.summing(tf.IndexedSlices(values, rows))
+    return _without_repeats(head, tf.IndexedSlices(values, rows))
+
+
+def _without_repeats(head: State, slices: tf.IndexedSlices) -> Gradient:
+    if tf_seams.compiling_with_xla(if_unknown=False):
+        return Gradient.summing_for_xla(slices, len(head.current().span))
+    return Gradient.summing(slices)
 
 
 def shard_gradient(head: State, gradient: Any, *, are_distinct: bool = False) -> Gradient:
-    """The gradient of this replica's centers, from what a tape gave for `head.trained_variable()`."""
+    """The gradient of this replica's centers, from what a tape gave for `head.trained_variable()`.
+
+    It is in the type that the head computes in, whatever the centers are stored in.
+    """
     shard = head.current()
     if isinstance(gradient, tf.IndexedSlices):
-        found = (
-            Gradient(gradient.values, gradient.indices)
-            if are_distinct
-            else Gradient.summing(gradient)
-        )
+        wide = Gradient(tf.cast(gradient.values, head.dtype), gradient.indices)
+        found = wide if are_distinct else _without_repeats(head, tf.IndexedSlices(*wide))
         shape = [None, *shard.centers.shape[1:]]
     else:
-        values, shape = tf.convert_to_tensor(gradient, head.dtype), shard.centers.shape
+        values = tf.cast(tf.convert_to_tensor(gradient, dtype_hint=head.dtype), head.dtype)
+        shape = shard.centers.shape
         is_of_mirror = head.table.mirror is not None and values.shape == head.table.shape
         found = Gradient(values[shard.span.start : shard.span.stop] if is_of_mirror else values)
     if not found.values.shape.is_compatible_with(shape):
@@ -210,7 +217,11 @@ def _with_whole_centers(
     for head, gradient in own.items():
         shard, weights = head.current(), head.read_centers()
         weights = weights if gradient.rows is None else tf.gather(weights, gradient.rows)
-        penalty = settings.gradient_scale(head.dtype) * head.hyperparameters().l2 * weights
+        penalty = (
+            settings.gradient_scale(head.dtype)
+            * head.hyperparameters().l2
+            * tf.cast(weights, head.dtype)
+        )
         dense = _dense(head, Gradient(gradient.values + penalty, gradient.rows))
         if head.replicas.count > 1:
             ends = [shard.span.start, head.config.num_classes - shard.span.stop]
