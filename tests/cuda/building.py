@@ -1,5 +1,6 @@
 """Builds for the tests, in a folder that outlasts them: `make` then compiles only what changed."""
 
+import contextlib
 import fcntl
 import shlex
 import shutil
@@ -22,12 +23,18 @@ def run(*command, **options):
     )
 
 
-def make(folder, target, **variables):
-    """One at a time, because pytest's workers share the folder."""
+@contextlib.contextmanager
+def locked():
+    """One build at a time, because pytest's workers share the folder."""
     BUILD.mkdir(parents=True, exist_ok=True)
-    settings = [f"{name}={value}" for name, value in ({"BUILD": BUILD} | variables).items()]
     with open(BUILD / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def make(folder, target, **variables):
+    settings = [f"{name}={value}" for name, value in ({"BUILD": BUILD} | variables).items()]
+    with locked():
         return run("make", "-s", "-C", folder, target, *settings)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import tensorflow as tf
 
 from tests.cuda import building
@@ -22,6 +23,11 @@ def nodes_in(concrete):
 
 def kernels_in(concrete):
     return {node.op for node in nodes_in(concrete) if node.op.startswith("Flowext")}
+
+
+def address_of(variable):
+    """Where a variable's buffer is. It moves when a step copies the variable."""
+    return np.asarray(memoryview(variable.read_value())).ctypes.data
 
 
 def on_the_device(case):

@@ -27,7 +27,7 @@ needs_cuda_build = pytest.mark.skipif(
 )
 
 
-def assert_has_device_code(file):
+def assert_has_device_code(file, architectures=(80, 90)):
     """Each `.cu` file leaves a fat binary, whose entries name their kind and architecture."""
     contents, complete = file.read_bytes(), 0
     for found in re.finditer(re.escape(FATBIN), contents):
@@ -37,17 +37,20 @@ def assert_has_device_code(file):
             kind, header, size, architecture = struct.unpack_from("<H2xIQ12xI", contents, at)
             entries.add((kind, architecture))
             at += max(header + size, 1)
-        complete += entries == {(MACHINE_CODE, 80), (MACHINE_CODE, 90), (PTX, 90)}
+        complete += entries == {(PTX, 90), *((MACHINE_CODE, each) for each in architectures)}
     assert complete >= len(list(ROOT.glob("custom_ops/cuda/*.cu")))
 
 
 @needs_nvcc
-def test_make_cuda_check():
-    done = make(ROOT, "cuda-check", ARGS="--small")
+@pytest.mark.quick("90")
+@pytest.mark.parametrize("settings", [{}, {"ARCH": "90"}], ids=["80_90", "90"])
+def test_make_cuda_check(settings):
+    done = make(ROOT, "cuda-check", ARGS="--small", **settings)
     if done.returncode:
         assert "nothing was checked: there is no GPU" in done.stderr, done.stdout + done.stderr
     assert ("PASSED" in done.stdout) == (done.returncode == 0)
-    assert_has_device_code(BUILD / "sm_80_90" / "cuda-check")
+    folder, architectures = ("sm_90", [90]) if settings else ("sm_80_90", [80, 90])
+    assert_has_device_code(BUILD / folder / "cuda-check", architectures)
 
 
 def test_make_cuda_check_without_nvcc():

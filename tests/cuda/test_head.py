@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests import support
-from tests.cuda.device import kernels_in, nodes_in, on_the_device
+from tests.cuda.device import address_of, kernels_in, nodes_in, on_the_device
 from tests.kernels import class_scores_reference as expected
 from tests.kernels import test_score_variants as variants
 from tests.kernels.test_class_scores import GRADIENTS, RULES, STEP, open_graph
@@ -163,11 +163,10 @@ def test_a_step_copies_the_table_only_for_a_reader(chunk, monkeypatch):
     held = variables[0].read_value()
     step(*inputs)
     np.testing.assert_array_equal(held, centers)
-    addresses = lambda: [np.asarray(memoryview(v.read_value())).ctypes.data for v in variables]
-    before = addresses()
+    before = list(map(address_of, variables))
     for _ in range(5):
         step(*inputs)
-        assert addresses() == before
+        assert list(map(address_of, variables)) == before
 
 
 def test_steps_below_the_last_place_of_bfloat16_add_up(raw):
