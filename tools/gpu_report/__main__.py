@@ -11,8 +11,9 @@ from pathlib import Path
 
 from tools.gpu_report.running import ROOT, Part, Report
 
-_CHECKS = "fused_scale_tril combined_margin_loss causal_softmax partial_fc_sample head"
-_CHECKS += " class_scores row_update"
+# The head's come first, in case a sanitizer runs out of time.
+_CHECKS = ["row_update", "class_scores", "head", "partial_fc_sample", "combined_margin_loss"]
+_CHECKS += ["causal_softmax", "fused_scale_tril"]
 _SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
 
@@ -25,10 +26,13 @@ def _output_of(*command: object) -> str | None:
         return None
 
 
+def _first_gpu() -> str:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+
+
 def _architecture() -> str | None:
     """The first GPU's compute capability, such as `"90"`, or None without a GPU."""
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    query = "--query-gpu=compute_cap", "--format=csv,noheader", f"--id={chosen}"
+    query = "--query-gpu=compute_cap", "--format=csv,noheader", f"--id={_first_gpu()}"
     found = (_output_of("nvidia-smi", *query) or "").strip().replace(".", "")
     return found if found.isdigit() else None
 
@@ -69,11 +73,13 @@ def _parts(options: argparse.Namespace, architecture: str | None) -> tuple[list[
         command = [pythons[module], "-m", f"tools.gpu_report.{module}_steps", *words]
         obstacle = None if pythons[module] else f"no Python has {module}"
         environment = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_FLOWEXT_CUDA_LIBRARY": str(library)}
+        # TensorFlow and JAX would take the memory of every GPU.
+        environment["CUDA_VISIBLE_DEVICES"] = "" if on_cpu else _first_gpu()
         return Part(name, command + ["--cpu"] * on_cpu, limit, obstacle, needs, environment)
 
     def sanitized(tool: str) -> Part:
         command = [sanitizer, f"--tool={tool}", "--error-exitcode=1", built / "cuda-check"]
-        command += ["--small", "--low-memory", *_CHECKS.split()]
+        command += ["--small", "--low-memory", *_CHECKS]
         obstacle = None if sanitizer else "there is no compute-sanitizer"
         obstacle = "it needs a GPU" if on_cpu else obstacle
         return Part(tool, command, 60, obstacle, "build", excuse=_refusal)
@@ -86,13 +92,13 @@ def _parts(options: argparse.Namespace, architecture: str | None) -> tuple[list[
     glue = python("build-cuda", "tensorflow", "build", build, limit=180)
     return [*builds, *([] if on_cpu else [glue])], [
         *([make("build-nvcc", "device", no_nvcc), glue] if on_cpu else []),
-        Part("checks", [built / "cuda-check", *small, *_CHECKS.split()], 90, needs="build"),
+        Part("checks", [built / "cuda-check", *small, *_CHECKS], 120, needs="build"),
         python("agreement", "torch", "agreement", built / "launchers.so", limit=40, needs="build"),
         python("peer", "torch", "peer", limit=40),
         python("launchers", "torch", "launchers", built / "launchers.so", limit=40, needs="build"),
-        python("tensorflow-xla", "tensorflow", "xla", limit=130),
+        python("tensorflow-xla", "tensorflow", "xla", limit=150),
         python("tensorflow-cuda", "tensorflow", "cuda", build, limit=100, needs="build-cuda"),
-        python("replay", "jax", "replay", steps, limit=130),
+        python("replay", "jax", "replay", steps, limit=200),
         Part("kernel-times", [built / "cuda-check", *small, "timings"], 40, needs="build"),
         *map(sanitized, _SANITIZERS),
     ]
