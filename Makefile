@@ -91,6 +91,14 @@ programs: $(VENV)/test.stamp $(LIBRARY)
 cuda-check:
 	@$(MAKE) --no-print-directory -s -C custom_ops/cuda/check
 
+# Installs nothing: it uses whichever of TensorFlow, PyTorch and JAX the machine has.
+.PHONY: gpu-report gpu-steps
+gpu-report:
+	@$(PYTHON) -m tools.gpu_report $(ARGS)
+
+gpu-steps: $(VENV)/test.stamp
+	@$(VENV)/bin/python -m tools.gpu_report.tensorflow_steps export build/gpu-steps $(ARGS)
+
 clean:
 	rm -rf $(VENV) $(OLDEST) $(BAZEL_ENV) $(GRAPHVIZ_ENV) $(LIBRARY) .venv-matrix build dist *.egg-info
 
