@@ -179,11 +179,11 @@ def test_fit_and_evaluate_take_names(form, count, xla):
 @pytest.mark.parametrize("form", ["model.keras", "model.weights.h5", "checkpoint"])
 def test_names_and_the_use_of_sub_centers_are_saved(form, tmp_path):
     names, path = ["é\n,", "\udcff", *NAMES[2:]], str(tmp_path / form)
-    model = support.model(None, class_names=names, sub_centers=3)
+    model = support.model("sgd", class_names=names, sub_centers=3)
     model.head(embeddings(40), np.arange(40) % CLASSES, training=True)
 
     def loaded(**options):
-        other = support.model(None, sub_centers=3, **options)
+        other = support.model("sgd", sub_centers=3, **options)
         if form == "checkpoint":
             tf.train.Checkpoint(model=other).read(path).expect_partial()
         else:
@@ -221,7 +221,7 @@ def test_the_exported_classifier_has_stock_ops_and_gives_the_best_classes(
     count, is_named, tmp_path
 ):
     with replicas(count):
-        model = support.model(None, class_names=NAMES if is_named else None, sub_centers=2)
+        model = support.model("sgd", class_names=NAMES if is_named else None, sub_centers=2)
     with flow.ops.implementation("native"):
         model.export_classifier(tmp_path / "classifier", 3)
     x, _ = batch()

@@ -22,12 +22,12 @@ class _Columns(NamedTuple):
     Attributes:
         of_shard: From a shard's unit embeddings, centers and span, its columns.
         start: From a shard's replica id, the first of those.
-        count: The columns of all the shards.
+        width: The columns of all the shards.
     """
 
     of_shard: Callable[[tf.Tensor, tf.Tensor, range], tf.Tensor]
     start: Callable[[int], int]
-    count: int
+    width: int
 
 
 def cosines(state: State, embeddings: Any, *, trainable: bool) -> tf.Tensor:
@@ -140,7 +140,7 @@ def _in_replica(state: State, units: tf.Tensor, columns: _Columns) -> tf.Tensor:
         _of_shard(state, replica, total(place.padded(units)), columns),
         columns.start(replica),
     )
-    return place.cut(total(tf.pad(own, [[0, 0], [start, columns.count - start - own.shape[1]]])))
+    return place.cut(total(tf.pad(own, [[0, 0], [start, columns.width - start - own.shape[1]]])))
 
 
 def _total(replicas: Replicas, x: tf.Tensor) -> tf.Tensor:

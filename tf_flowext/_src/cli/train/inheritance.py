@@ -18,10 +18,11 @@ _IMAGES_A_CLASS = 20
 _BATCH, _SAMPLED = 64, 200
 
 
-def start_centers(head: PartialFC, init: Path, network: models.Model, images: stream.Stream) -> str:
+def start_centers(head: Any, init: Path, network: models.Model, images: stream.Stream) -> str:
     """Takes each center from the class of its name in `init`, and imprints the rest.
 
     Args:
+        head: A built `PartialFC` with `class_names`.
         network: The network that `init` stands for.
         images: A data set that has all the head's classes, and maybe others.
 
