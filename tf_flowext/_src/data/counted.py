@@ -1,4 +1,4 @@
-"""Feeds a job with batches that Python computes from their number, which a variable keeps."""
+"""Feeds a job with batches that Python computes from the reader's position alone."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,11 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_flowext._src.base import arguments
-from tf_flowext._src.data import feeds
+from tf_flowext._src.data import feeds, positions
 from tf_flowext._src.jobs.core import trace as tracing
 from tf_flowext._src.jobs.core import variables
 from tf_flowext._src.jobs.core.blob import Blob
-from tf_flowext._src.kernels import philox
 
 
 def generator(seed: int, *labels: int) -> np.random.RandomState:
@@ -27,41 +26,53 @@ def whole_batch(op: str, batch_size: Any) -> int:
 
 
 class Source:
-    """One reader of the job being traced. Only a step that succeeds moves it on.
+    """One reader of the job being traced.
 
     Args:
-        batch: From the batch's number and the seed, an array for each call of `add` so far.
-        seed: None draws one, which a checkpoint then holds beside the position.
-        saved_as: The name of the position's variable. The default belongs to this job alone.
+        batch: From the number of examples before it and the reader's random key, an array for each
+            call of `add` so far.
+        size: The examples in a batch.
+        data: Identifies the data, as for `Position`.
+        counter: The name of a variable that counts the batches, and overrules the position.
     """
 
     def __init__(
         self,
         op: str,
         batch: Callable[[int, int], Sequence[np.ndarray]],
-        seed: Any = None,
-        saved_as: str | None = None,
+        size: int,
+        data: object,
+        counter: str | None = None,
     ) -> None:
         trace = tracing.require_unconditional(op)
-        name = saved_as or f"System-Reader-{trace.job}-{op}-{trace.count(op)}"
-        self._batch, self._scope = batch, trace.scope
-        self._position = position = variables.state(name, (1,), tf.int64).shards[0]
-        if seed is None:
-            drawn = philox.fresh_key(name) % 2**62
-            self._seed = variables.state(f"{name}-seed", (1,), tf.int64, drawn).shards[0]
-        else:
-            self._seed = [arguments.integer(op, "random_seed", seed)]
-        trace.write(op, name, lambda: position.assign_add([1], read_value=False))
+        self._batch, self._size, self._scope = batch, size, trace.scope
+        self._position = feeds.kept(op, lambda: positions.Position(op, data))
+        self._counter = variables.state(counter, (1,), tf.int64).shards[0] if counter else None
         self._slots = feeds.Slots(op, self._next) if trace.graph else None
+        # An eager job's decoders each ask for the batch, which must be the same one.
+        self._place: positions.Place | None = None
 
     def add(self, spec: tf.TensorSpec) -> Blob:
         """The last of the arrays that `batch` now gives, as a blob."""
         if self._slots:
             return feeds.spread(self._slots.add(spec), self._scope)
         with feeds.on_host():
-            tensor = self._next()[-1]
+            self._place = self._place or self._read()
+            tensor = self._taken_at(self._place)[-1]
         return feeds.spread(tensor, self._scope)
 
     def _next(self) -> list[tf.Tensor]:
-        number, seed = (int(np.asarray(x)[0]) for x in (self._position, self._seed))
-        return [tf.constant(array) for array in self._batch(number, seed)]
+        return self._taken_at(self._read())
+
+    def _read(self) -> positions.Place:
+        place = self._position.read()
+        if self._counter is None:
+            return place
+        return place._replace(taken=int(self._counter.numpy()[0]) * self._size)
+
+    def _taken_at(self, place: positions.Place) -> list[tf.Tensor]:
+        tensors = [tf.constant(array) for array in self._batch(place.taken, place.key)]
+        self._position.write(place._replace(taken=place.taken + self._size))
+        if self._counter is not None:
+            self._counter.assign([place.taken // self._size + 1], read_value=False)
+        return tensors

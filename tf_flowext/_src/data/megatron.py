@@ -139,7 +139,8 @@ def megatron_gpt_mmap_data_loader(
         num_samples: How many the run is expected to read. It may read more.
         split_sizes: Shares of the documents, such as `[969, 30, 1]`. `split_index` picks one.
         parallel_distribution: The result's layout, by default split on axis 0. Also `nd_sbp`.
-        start_from_saved_progress: Keeps the position under the name that OneFlow gives it.
+        start_from_saved_progress: Takes the position from OneFlow's variable for it, as its
+            checkpoints have that.
     """
     trace = tracing.require_unconditional(_OP)
     prefix = str(arguments.local_path(_OP, "data_file_prefix", data_file_prefix))
@@ -152,6 +153,7 @@ def megatron_gpt_mmap_data_loader(
     index = arguments.integer(_OP, "split_index", split_index or 0, 0)
     if index >= len(shares) or not shares[index]:
         raise ValueError(f"{_OP}: split_index must pick a share of {shares} above 0, got {index}")
+    seed = None if random_seed is None else arguments.integer(_OP, "random_seed", random_seed)
     layout = spellings.either(_OP, parallel_distribution=parallel_distribution, nd_sbp=nd_sbp)
 
     def create() -> Samples:
@@ -166,8 +168,8 @@ def megatron_gpt_mmap_data_loader(
 
     samples = feeds.kept(_OP, create)
 
-    def batch(number: int, seed: int) -> list[np.ndarray]:
-        rows = [samples.get(number * size + row, seed) for row in range(size)]
+    def batch(first: int, key: int) -> list[np.ndarray]:
+        rows = [samples.get(first + row, key if seed is None else seed) for row in range(size)]
         return [np.array(rows, dtype.as_numpy_dtype)]
 
     saved_as = None
@@ -177,6 +179,6 @@ def megatron_gpt_mmap_data_loader(
             f"{name or 'gpt_data_loader'}-iteration-sq{length}-sa{planned}-bs{batch_size}"
             f"-sd{random_seed}-sp{'_'.join(map(str, shares))}-spi{index}-{levels}"
         )
-    source = counted.Source(_OP, batch, random_seed, saved_as)
+    source = counted.Source(_OP, batch, size, (samples.epoch_tokens, length, index), saved_as)
     tokens = source.add(tf.TensorSpec([size, length + 1], dtype))
     return placing.laid_out(_OP, tokens, layout) if layout else tokens

@@ -77,10 +77,11 @@ class Records:
     def __init__(self, batches: _Batches) -> None:
         self.batches = batches
         self.decoders: list[Callable[[Examples], np.ndarray]] = []
-        self.source = counted.Source(_READER, self._decoded)
+        sizes = sorted(map(os.path.getsize, batches.paths))
+        self.source = counted.Source(_READER, self._decoded, batches.size, sizes)
 
-    def _decoded(self, number: int, seed: int) -> list[np.ndarray]:
-        examples = self.batches.get(number, seed)
+    def _decoded(self, taken: int, seed: int) -> list[np.ndarray]:
+        examples = self.batches.get(taken // self.batches.size, seed)
         return [decode(examples) for decode in self.decoders]
 
 
