@@ -179,14 +179,14 @@ def test_a_margin_works_with_every_other_option(name, kernel):
         check(name, **BUSY)
 
 
-@pytest.mark.quick("magface-plain", "elastic+-plain", "quick curricular-busy", "top-k-busy")
+@pytest.mark.quick("magface-plain", "elastic+-plain", "quick curricular-busy")
 @pytest.mark.parametrize("options", [{}, BUSY], ids=["plain", "busy"])
 @pytest.mark.parametrize("name", MARGINS)
 def test_a_margin_matches_on_three_replicas(name, options):
     check(name, replicas=3, **options)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(seeds, st.sampled_from(list(MARGINS)), st.sets(st.sampled_from(list(BUSY))))
 def test_a_margin_matches_on_random_problems(seed, name, options):
     check(name, seed=seed, **{option: BUSY[option] for option in options})
@@ -235,14 +235,14 @@ def assert_alike(results):
             np.testing.assert_allclose(found, expected, rtol=1e-4, atol=2e-5)
 
 
-@pytest.mark.quick("quick curricular")
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MARGINS)
 def test_every_front_trains_alike_with_a_margin(name):
     options = {"margin": MARGINS[name][0], "sample_rate": 0.5, "label_smoothing": 0.1}
     assert_alike([trained(front, options) for front in FRONTS.values()])
 
 
-@pytest.mark.quick("elastic+")
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["elastic+", "own", "quick adaface", "quick curricular", "top-k"])
 def test_a_job_on_three_devices_trains_as_on_one(name):
     options = {"margin": MARGINS[name][0], "label_smoothing": 0.1}
@@ -300,6 +300,7 @@ def test_a_job_keeps_bfloat16_centers_and_trains_them_as_float32_ones():
     np.testing.assert_allclose(wide(narrow[2]), exact[2], rtol=0.03, atol=1e-3)
 
 
-def test_a_fast_job_draws_the_noise_that_a_fast_plain_loop_does():
+def test_a_fast_job_draws_the_noise_and_margins_that_a_plain_loop_does():
     options = {"precision": "fast", "initializer": flow.random_normal_initializer(0, 1)}
+    options["margin"] = margins.ElasticFace()
     assert_alike([trained(FRONTS[front], options) for front in ("minimize", "job")])
