@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import itertools
 import os
 import secrets
 import shutil
@@ -198,9 +197,9 @@ def test_an_unfinished_save_to_a_url_is_refused_and_then_replaced(url, monkeypat
 
 
 def test_a_failed_upload_names_its_file_and_leaves_nothing(url, monkeypatch):
-    close, calls = tf.io.gfile.GFile.close, itertools.count()
+    close = tf.io.gfile.GFile.close
     monkeypatch.setattr(
-        tf.io.gfile.GFile, "close", lambda x: failing() if next(calls) == 1 else close(x)
+        tf.io.gfile.GFile, "close", lambda x: failing() if x.name.endswith("a/out") else close(x)
     )
     with pytest.raises(OSError, match=r"was not saved: the bucket is away: ram://.*/a/out"):
         flow.checkpoint.save(url, VALUES)
