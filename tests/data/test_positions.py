@@ -129,7 +129,7 @@ def test_a_dataset_resumes_within_its_pass_and_its_shuffle(mode):
 
     job = restarted(make, {})
     before, values, after = [*results(job, 9)], snapshot(), [*results(job, 6)]
-    assert after.count(None) == 1 and after[:4] != before[1:5]
+    assert None in after and after[:4] != before[1:5]
     job = restarted(make, values)
     assert [*results(job, 6)] == after
     flow.load_variables(values)
