@@ -72,7 +72,7 @@ class _Chunks:
         thresholds = or_empty(params.thresholds, tf.float32)
         found = Scores(*self._call("class_scores", start, logits, thresholds, count=params.nearest))
         if params.nearest and tf.is_tensor(start):
-            index = found.nearest_index
+            index = tf.convert_to_tensor(found.nearest_index)
             index = tf.where(index < 0, index, index + tf.cast(start, tf.int64))
             found = found._replace(nearest_index=index)
         asked = {name: getattr(found, name) for name in params.score_dtypes}
