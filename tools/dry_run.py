@@ -33,7 +33,6 @@ CASES = {
     "mixed-bfloat16": Case("fit", policy="mixed_bfloat16", head=FAST),
     "job-fast": Case("job", head=FAST),
     "bfloat16-centers": Case("fit", head=FAST | {"centers_dtype": "bfloat16"}),
-    "deterministic": Case("minimize", is_deterministic=True),
 }
 LIMITS = {
     "launches": 60,
@@ -69,8 +68,7 @@ def check(python: str, cases: Mapping[str, Case], folder: Path) -> bool:
         gc.collect()
         kinds[name] = products(case, "".join(texts))
         for index, text in enumerate(texts):
-            mode = "deterministic" if case.is_deterministic else "default"
-            files.append((name, folder / f"{name}.{index}.{mode}.stablehlo"))
+            files.append((name, folder / f"{name}.{index}.stablehlo"))
             files[-1][1].write_text(text)
     command = [python, Path(__file__).with_name("dry_run_h100.py"), *(path for _, path in files)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)

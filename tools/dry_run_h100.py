@@ -61,7 +61,7 @@ def _count(name: str, bodies: Mapping[str, Sequence[str]]) -> tuple[int, int]:
 
 
 def figures(path: Path, device: Any) -> dict[str, Any]:
-    """What the step in `path` would do. A name with `deterministic` asks for op determinism."""
+    """What the step in `path` would do."""
     from jax._src import compiler
     from jax._src.interpreters import mlir
     from jax._src.lib import xla_client
@@ -71,10 +71,7 @@ def figures(path: Path, device: Any) -> dict[str, Any]:
         module = ir.Module.parse(path.read_text())
     options = compiler.get_compile_options(1, 1)
     with tempfile.TemporaryDirectory() as dump:
-        options.env_option_overrides = [
-            ("xla_dump_to", dump),
-            ("xla_gpu_deterministic_ops", "deterministic" in path.name),
-        ]
+        options.env_option_overrides = [("xla_dump_to", dump)]
         compiled = device.client.compile(module, xla_client.DeviceList((device,)), options)
         hlo = next(Path(dump).glob("*gpu_after_optimizations.txt")).read_text()
     path.with_suffix(".hlo").write_text(hlo)

@@ -13,7 +13,6 @@ import keras
 import tensorflow as tf
 
 import tf_flowext as flow
-from tf_flowext._src import tf_seams
 from tf_flowext._src.head import calling
 from tf_flowext._src.native import compiled_parts, target
 from tf_flowext.keras import PartialFC, PartialFCModel
@@ -35,7 +34,6 @@ class Case:
     batch: int = 128
     features: int = 512
     policy: str = "float32"
-    is_deterministic: bool = False
     head: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @property
@@ -128,10 +126,7 @@ FRONTS = {"fit": _fit, "minimize": _minimize, "tape": _tape, "job": _job}
 def _set_up(case: Case) -> Iterator[None]:
     keras.mixed_precision.set_global_policy(case.policy)
     try:
-        with (
-            mock.patch.dict(os.environ, {target.VARIABLE: "gpu"}),
-            mock.patch.object(tf_seams, "is_deterministic", lambda: case.is_deterministic),
-        ):
+        with mock.patch.dict(os.environ, {target.VARIABLE: "gpu"}):
             yield
     finally:
         keras.mixed_precision.set_global_policy("float32")
