@@ -99,7 +99,7 @@ def protocols(folder: Path) -> dict[str, Protocol]:
     adamw = partial(keras.optimizers.AdamW, weight_decay=0.1)
     sgd = partial(keras.optimizers.SGD, momentum=0.9, weight_decay=5e-4)
     return {
-        "Digits, rate 1": Protocol(numbers, 1, _digit_layers, adamw, 0.01, 128, 16),
+        "Digits, rate 1": Protocol(numbers, 1, _digit_layers, adamw, 0.01, 128, 64),
         "Digits, rate 0.1": Protocol(numbers, 0.1, _digit_layers, adamw, 0.01, 128, 16),
         "Omniglot, rate 1": Protocol(
             partial(_omniglot, folder), 1, _convolutions, sgd, 0.05, 64, 10
