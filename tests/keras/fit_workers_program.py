@@ -12,14 +12,14 @@ from tests import workers
 EPOCHS, KILLED_IN = 3, 2
 
 
-def make():
+def make(**compiling):
     import keras
 
     from tests.keras import head_support as support
 
     options = {"adaface_margin": 0.3, "adaface_momentum": 0.5}
     made = support.model(
-        keras.optimizers.SGD(0.1, 0.9), compiling={"metrics": ["accuracy"]}, **options
+        keras.optimizers.SGD(0.1, 0.9), compiling={"metrics": ["accuracy"], **compiling}, **options
     )
     made.optimizer.build(made.trainable_variables)
     return made
@@ -82,6 +82,17 @@ def fit(folder, strategy, index):
     np.savez(folder / f"{index}.npz", *arrays)
 
 
+def compiled(folder, strategy, index):
+    import numpy as np
+
+    from tests.keras import head_support as support
+
+    with strategy.scope():
+        made = make(jit_compile=True)
+    support.fit(made, *support.batch(24))
+    np.savez(folder / f"{index}.npz", *support.values(made))
+
+
 def memory(folder, strategy, index):
     import keras
     import numpy as np
@@ -126,7 +137,8 @@ def work(folder, scenario):
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    {"fit": fit, "memory": memory}[scenario](folder, strategy, strategy.cluster_resolver.task_id)
+    scenarios = {"fit": fit, "compiled": compiled, "memory": memory}
+    scenarios[scenario](folder, strategy, strategy.cluster_resolver.task_id)
     # Neither may leave while the other still reads from it.
     strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None).numpy()
 

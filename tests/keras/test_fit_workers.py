@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.keras import fit_workers_program as program
+from tests.keras import head_support as support
 from tests.placement.test_machines import isolated  # noqa: F401
 from tests.workers import run_isolated
 
@@ -23,10 +24,18 @@ def test_two_workers_resume_after_a_kill_and_end_equal_to_one(isolated, tmp_path
             np.testing.assert_allclose(found, expected, atol=2e-4)
 
 
+def test_two_workers_under_xla_end_equal_to_one(isolated, tmp_path):  # noqa: F811
+    run_isolated(isolated, program.__name__, tmp_path, "compiled")
+    support.fit(one := program.make(), *support.batch(24))
+    for index in range(2):
+        found = np.load(tmp_path / f"{index}.npz").values()
+        for actual, expected in zip(found, support.values(one), strict=True):
+            np.testing.assert_allclose(actual, expected, atol=2e-4)
+
+
 def test_saving_and_loading_add_a_fixed_block_to_a_worker_s_memory(isolated, tmp_path):  # noqa: F811
     run_isolated(isolated, program.__name__, tmp_path, "memory")
     for index in range(2):
         megabytes = json.loads((tmp_path / f"{index}.json").read_text())
-        print(megabytes)
         share = megabytes.pop("share")
         assert len(megabytes) == 3 and max(megabytes.values()) < 0.25 * share + 256
