@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from tf_flowext._src.base import summaries
 from tf_flowext._src.base.progress import Progress
@@ -63,7 +64,8 @@ class Monitor(keras.callbacks.Callback):
         accuracies = {name: logs[f"{name}_accuracy"] for name in self._sets}
         if (mean := float(np.mean(list(accuracies.values())))) >= history.best[1]:
             history.best = [history.step, mean]
-        rate = float(np.asarray(self.model.optimizer.learning_rate))
+        # NumPy cannot read a mirrored scalar, which the rate is under a strategy on Keras 2.
+        rate = float(tf.convert_to_tensor(self.model.optimizer.learning_rate))
         scalars = {**logs, "learning_rate": rate, "images_per_second": self._rate}
         summaries.write_scalars(str(self._folder.logs), scalars, history.step)
         self._folder.save(self.model, history)
