@@ -70,7 +70,8 @@ def check(python: str, cases: Mapping[str, Case], folder: Path) -> bool:
         for index, text in enumerate(texts):
             files.append((name, folder / f"{name}.{index}.stablehlo"))
             files[-1][1].write_text(text)
-    command = [python, Path(__file__).with_name("dry_run_h100.py"), *(path for _, path in files)]
+    script = Path(__file__).with_name("dry_run_h100.py")
+    command = [python, str(script), *(str(path) for _, path in files)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         sys.exit(f"compiling for the H100 failed:\n{done.stderr[-4000:]}")
