@@ -157,6 +157,8 @@ class RunFolder:
             loss_scale=scaling,
             history=self._history,
         )
+        # Made now, since the first save may be in a strategy's scope, where all workers must make it.
+        _ = state.save_counter
         self._manager = tf.train.CheckpointManager(state, str(self.path / "checkpoints"), 2)
         if latest := self._manager.latest_checkpoint:
             try:

@@ -23,6 +23,7 @@ class OnWorkers(training.BuildsFromOneReplica, keras.Model):
     _parts: Parts
     train_function: Any
     test_function: Any
+    distribute_reduction_method: str
 
     def make_train_function(self, force: bool = False) -> Any:
         if (steps := self._steps(self.train_step)) is None:
