@@ -64,6 +64,15 @@ def test_a_machine_with_only_a_compiler(tmp_path):
         assert words in file.read_text()
 
 
+def test_a_gpu_without_nvcc_skips_what_needs_it(tmp_path, monkeypatch):
+    monkeypatch.setattr("tools.gpu_report.__main__._architecture", lambda: "90")
+    monkeypatch.setattr("tools.gpu_report.__main__._toolkit_program", lambda name: None)
+    file, only = tmp_path / "report.md", ["build-cuda", "tensorflow-cuda"]
+    assert report(file, "--python", sys.executable, "--only", *only) == 0
+    assert statuses(file) == dict.fromkeys(only, "skipped")
+    assert "there is no nvcc" in file.read_text()
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [(["--only", "pear"], "there is no part 'pear'"), (["--output", ROOT], "cannot write")],

@@ -1,6 +1,7 @@
 """The parts of the report, in their order, and its command line."""
 
 import argparse
+import dataclasses
 import os
 import shutil
 import signal
@@ -91,6 +92,7 @@ def _parts(options: argparse.Namespace, architecture: str | None) -> tuple[list[
     ]
     # The emulated library shares its objects with the emulation, so it waits for that.
     glue = python("build-cuda", "tensorflow", "build", build, limit=180)
+    glue = glue if on_cpu else dataclasses.replace(glue, obstacle=glue.obstacle or no_nvcc)
     return [*builds, *([] if on_cpu else [glue])], [
         *([make("build-nvcc", "device", no_nvcc), glue] if on_cpu else []),
         Part("checks", [built / "cuda-check", *small, *_CHECKS], 120, needs="build"),
