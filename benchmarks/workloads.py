@@ -148,7 +148,8 @@ def _network(title: str, work: job_steps.Workload, is_cold: bool = False) -> Wor
         peers.append(_pytorch(partial(job_steps.torch_model, work, True), ", channels last"))
     # The convolutions are TensorFlow's own, so a job gets oneDNN as Keras does.
     ours = _flow(partial(job_steps.flow_job, work), one_dnn=True if work.widths else None)
-    return Workload(title, ours, peers, [], [Comparison(ours, keras)], is_cold=is_cold)
+    comparisons = [Comparison(ours, keras), Comparison(ours, peers[len(keras) :])]
+    return Workload(title, ours, peers, [], comparisons, is_cold=is_cold)
 
 
 def _recordio() -> Workload:
