@@ -107,7 +107,7 @@ def protocols(folder: Path) -> dict[str, Protocol]:
     }
 
 
-def accuracy(protocol: Protocol, seed: int, options: dict[str, str]) -> float:
+def accuracy(protocol: Protocol, seed: int, options: dict[str, Any]) -> float:
     """Rank-1 accuracy in percent, on classes that training never saw."""
     keras.backend.clear_session()
     keras.utils.set_random_seed(seed)

@@ -42,7 +42,8 @@ class Place(NamedTuple):
 
 def nested(nodes: Sequence[Any], functions: Mapping[str, Any]) -> Iterator[Any]:
     """`NodeDef`s, and those of the `functions` that they call, at any depth."""
-    pending, seen = list(nodes), set()
+    pending = list(nodes)
+    seen: set[tf.Operation] = set()
     while pending:
         yield (node := pending.pop())
         for value in node.attr.values():

@@ -35,6 +35,7 @@ class Margin(metaclass=_Value):
         >>> class Quadratic(Margin):
         ...     def __init__(self, m=0.5):
         ...         self.m = m
+        ...
         ...     def call(self, cosines, labels, norms):
         ...         return cosines - self.m * (1 - cosines) ** 2
         >>> Quadratic(0.25)([0.0, 0.5]).numpy().tolist()
