@@ -1,6 +1,7 @@
 """The head's files in blocks, and centers in bfloat16."""
 
 import pickle
+import tempfile
 import zipfile
 from pathlib import Path
 
@@ -138,6 +139,17 @@ def test_a_keras_file_keeps_large_tables_out_of_its_store(tmp_path):
     with zipfile.ZipFile(path) as archive:
         blocks = [np.load(archive.open(f"assets/head_0/centers_{i}.npy")) for i in range(5)]
     np.testing.assert_array_equal(np.vstack(blocks), arrays[0])
+
+
+@pytest.mark.skipif(not IS_KERAS_3, reason="Keras 2 has no unzipped form")
+@pytest.mark.parametrize("is_relative", [True, False])
+def test_an_unzipped_model_keeps_its_tables_in_its_store(is_relative, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (made, arrays), path = filled(), "m" if is_relative else str(tmp_path / "m")
+    made.save(path, zipped=False)
+    assert_holds(keras.models.load_model(path).head, arrays)
+    assert not list(tmp_path.rglob("*.npy"))
 
 
 def test_a_model_inside_another_loads_with_the_outer_one(tmp_path):

@@ -1,6 +1,8 @@
 """How a `PartialFCModel` is saved, loaded and exported."""
 
 import contextlib
+import os
+import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -68,9 +70,7 @@ class Saving(keras.Model):
 
     def save_assets(self, dir_path: str) -> None:
         """Offers the heads, which Keras saves next, the assets folder for their blocks."""
-        # An enclosing model's `load_weights` would not find them there.
-        is_outermost = Path(dir_path).name == _ASSETS
-        self._write_assets_to(Path(dir_path) if is_outermost else None)
+        self._write_assets_to(Path(dir_path) if _is_staged_for_a_zip(dir_path) else None)
 
     def load_assets(self, dir_path: str | None) -> None:
         """Tells the heads, which Keras loads next, where their blocks may be."""
@@ -143,6 +143,17 @@ class Saving(keras.Model):
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.built and self.optimizer is not None:
             self.optimizer.build(self._parts.of_optimizer(self.trainable_weights))
+
+
+def _is_staged_for_a_zip(folder: str) -> bool:
+    """Whether `folder` is the outermost model's, in a temporary folder that Keras is about to zip.
+
+    An enclosing model's `load_weights` reads no assets. With `zipped=False` the store is on the disk
+    anyway, and Keras drops the assets if the path is relative.
+    """
+    staging, name = os.path.split(folder)
+    is_temporary = os.path.dirname(staging) == tempfile.gettempdir()
+    return name == _ASSETS and is_temporary and os.listdir(staging) == [_ASSETS]
 
 
 def _write(
