@@ -109,6 +109,26 @@ def test_a_loop_s_list_stays_in_one_part_with_its_stack():
     assert {"TensorListReserve", "TensorListStack"} <= inside(function)[0]
 
 
+@pytest.mark.parametrize("is_used_by_both", [False, True])
+def test_both_ends_of_an_nccl_sum_run_and_neither_waits_for_the_other(is_used_by_both):
+    def step(x):
+        with tf.device("CPU:0"):
+            first = tf.raw_ops.NcclAllReduce(input=x, **settings)
+            late = tf.exp(in_python(tf.exp(first)))
+        with tf.device("CPU:1"):
+            # Beside the op that makes this end's input is one that waits for the other end.
+            second = tf.raw_ops.NcclAllReduce(input=tf.sin(x), **settings)
+            return in_python(tf.cos(late)), second if is_used_by_both else x
+
+    settings = {"reduction": "sum", "num_devices": 2, "shared_name": "sum"}
+    ends = [op for op in cut(step).graph.get_operations() if op.type == "NcclAllReduce"]
+    assert len(ends) == 2
+    awaited = [x.op for end in ends for x in end.inputs]
+    for op in awaited:
+        awaited += {*(x.op for x in op.inputs), *op.control_inputs} - {*awaited}
+    assert not {*ends} & {*awaited}
+
+
 def test_the_dry_run_counts_each_trip_of_a_loop_and_finds_an_open_one():
     hlo = """
 %test (a: s32[]) -> pred[] {

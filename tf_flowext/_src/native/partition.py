@@ -81,7 +81,9 @@ class Partition:
         self._handles, self._default = handles, default
         self._results = {x.op for x in graph.outputs}
         self._names: dict[devices.Identity, str] = {}
-        self._link(_ordered([*self._results, *graph.control_outputs], graph))
+        # Each end of an NCCL sum waits for the others, so it runs even if nothing reads it.
+        ends = [op for op in graph.get_operations() if _meeting(op)]
+        self._link(_ordered([*self._results, *graph.control_outputs, *ends], graph))
         self._followers = collections.defaultdict(list)
         for op in self.ops:
             for earlier in {*(x.op for x in self.inputs[op]), *self.controls[op]}:
@@ -160,16 +162,29 @@ class Partition:
         }
 
     def _place(self, left_out: set[tf.Operation]) -> None:
-        for op in reversed(self.ops):
-            device = None if op in left_out else self.device(op)
-            later = (self.places[x] for x in self._followers[op])
-            level = max((x.level + (x.device != device) for x in later), default=0)
-            self.places[op] = Place(level + (level % 2 == (device is None)), device)
+        # The ends of a sum share a level, or one might come after a part that waits for another.
+        meetings: dict[bytes, int] = {}
+        while True:
+            before = dict(meetings)
+            for op in reversed(self.ops):
+                device = None if op in left_out else self.device(op)
+                later = (self.places[x] for x in self._followers[op])
+                level = max((x.level + (x.device != device) for x in later), default=0)
+                if name := _meeting(op):
+                    level = meetings[name] = max(level, meetings.get(name, 0))
+                self.places[op] = Place(level + (level % 2 == (device is None)), device)
+            if meetings == before:
+                break
         for op in (x for x in self.ops if x.type in _EARLY and not self.controls[x]):
             source, *rest = (x.op for x in self.inputs[op])
             is_free = op not in left_out and all(x.type == "Const" for x in rest)
             if is_free and source in self.places and source.type != "ReadVariableOp":
                 self.places[op] = self.places[source]
+
+
+def _meeting(op: tf.Operation) -> bytes | None:
+    """The name that the ends of one NCCL sum share. Unlike other collectives, nothing orders them."""
+    return op.get_attr("shared_name") if op.type == "NcclAllReduce" else None
 
 
 def _ordered(roots: Sequence[tf.Operation], graph: tf.Graph) -> list[tf.Operation]:
