@@ -71,7 +71,7 @@ class _Copier:
         self._partition, self._values = partition, values
         self._members = collections.defaultdict(list)
         self._repeated = collections.defaultdict(set)
-        self._handed_on: dict[int, dict[Any, tf.Tensor]] = collections.defaultdict(dict)
+        self._handed_on: dict[Place, dict[Any, tf.Tensor]] = collections.defaultdict(dict)
         # For each old op, the new ops after which it is done.
         self._done: dict[tf.Operation, list[tf.Operation]] = {}
         for op in partition.ops:

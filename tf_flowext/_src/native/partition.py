@@ -43,7 +43,7 @@ class Place(NamedTuple):
 def nested(nodes: Sequence[Any], functions: Mapping[str, Any]) -> Iterator[Any]:
     """`NodeDef`s, and those of the `functions` that they call, at any depth."""
     pending = list(nodes)
-    seen: set[tf.Operation] = set()
+    seen: set[str] = set()
     while pending:
         yield (node := pending.pop())
         for value in node.attr.values():
