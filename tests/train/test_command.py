@@ -22,7 +22,11 @@ from tests.keras.head_support import mirrored
 from tests.keras.registry import IS_KERAS_3
 from tests.train import runs
 from tests.train.runs import train, weights
-from tf_flowext._src.cli.train import monitor, recipe
+from tf_flowext import datasets
+from tf_flowext._src.cli.train import choices, monitor, recipe
+from tf_flowext._src.datasets.identities import open_source
+from tf_flowext._src.datasets.stream import Stream
+from tf_flowext._src.datasets.subset import Subset
 
 # Seven steps an epoch, so a round of five ends inside one.
 SHORT = {"epochs": 2, "batch_size": 8, "validate_every": 5, "sample_rate": 0.9}
@@ -381,3 +385,15 @@ def test_the_recipe_uses_public_names_only():
     running = Path(recipe.__file__).read_text().partition("if TYPE_CHECKING")
     assert "_src" not in running[0] and running[2].count("_src") == 1
     assert not re.search(r"\w\._[a-z]", running[2].replace("tf_flowext._src", ""))
+
+
+@pytest.mark.parametrize("left", [0, 1])
+def test_excluding_images_holds_out_the_same_identities(data, left):
+    whole, source = datasets.load_identities(data), open_source(data)
+    for seed in range(5):
+        trained, held = choices.held_out(whole, seed)
+        label = list(whole.names).index(trained.names[0])
+        images = Stream(Subset(source, np.flatnonzero(source.labels == label)[left:]))
+        rest, again = choices.held_out_alike(whole, images, seed)
+        assert list(again.names) == list(held.names)
+        assert list(rest.names) == list(trained.names)[1 - left :]

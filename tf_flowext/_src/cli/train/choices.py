@@ -14,6 +14,7 @@ from tf_flowext._src.cli import evaluate_sets
 from tf_flowext._src.cli.errors import CommandError
 from tf_flowext._src.cli.train import folder, settings
 from tf_flowext._src.datasets import recordio
+from tf_flowext._src.datasets.stream import Stream
 from tf_flowext._src.evaluation.models import Model
 
 _MOST_HELD_OUT, _MOST_PAIRS = 1000, 6000
@@ -112,6 +113,21 @@ def held_out(
             f"{everyone.num_classes}"
         )
     return everyone.hold_out(min(max(everyone.num_classes // 10, 2), _MOST_HELD_OUT), seed)
+
+
+def held_out_alike(
+    whole: datasets.Identities, images: Stream, seed: int
+) -> tuple[datasets.Identities, datasets.Identities]:
+    """Splits `images`, which are some of `whole`'s, as `held_out` splits that.
+
+    A run from --init would otherwise be validated on identities that its first weights trained on.
+    """
+    names, source = set(held_out(whole, seed)[1].names), images.source
+    is_held = np.array([name in names for name in source.names])
+    if is_held.sum() < 2 or is_held.all() or np.bincount(source.labels)[is_held].max() < 2:
+        return held_out(datasets.Identities(images), seed)
+    rest, held = (datasets.Identities(images, np.flatnonzero(x)) for x in (~is_held, is_held))
+    return rest, held
 
 
 def named_apart(sets: list[datasets.Pairs]) -> list[datasets.Pairs]:

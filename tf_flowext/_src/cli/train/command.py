@@ -46,7 +46,8 @@ def run(options: argparse.Namespace) -> None:
 def _train(options: argparse.Namespace, workers: Workers) -> None:
     folder, given = workers.folder(options.out), choices.given(options)
     images, devices = _images(options.data, options.out), recipe.gpus()
-    data = folders.describe(datasets.Identities(images))
+    whole = datasets.Identities(images)
+    data = folders.describe(whole)
     earlier = folder.earlier_settings(given, data)
     if excluded := _excluded(folder, given, earlier, images.source, options.data):
         images = Stream(Subset(images.source, np.array(excluded)))
@@ -54,7 +55,7 @@ def _train(options: argparse.Namespace, workers: Workers) -> None:
     fixed, init = ({}, None) if earlier else choices.network(given)
     first_weights = init.network.get_weights() if init else None
     settings, identities, sets = _plan(
-        earlier or fixed | given, everyone, options.data, workers.devices or len(devices)
+        earlier or fixed | given, whole, images, options.data, workers.devices or len(devices)
     )
     rounds, length = settings.rounds(identities.num_examples)
     workers.agree(
@@ -147,9 +148,15 @@ def _excluded(
     return before
 
 
-def _plan(given: dict[str, Any], everyone: datasets.Identities, data: Path, devices: int) -> _Plan:
-    """Chooses what to validate on, and completes the settings for what is left to train on."""
-    devices = devices or 1
+def _plan(
+    given: dict[str, Any], whole: datasets.Identities, images: Stream, data: Path, devices: int
+) -> _Plan:
+    """Chooses what to validate on, and completes the settings for the rest of `images`.
+
+    Args:
+        whole: The data before --exclude.
+    """
+    everyone, devices = datasets.Identities(images), devices or 1
     rough = run_settings.network_defaults(given, everyone.num_examples)
     size, seed, paths = rough["size"], given.get("seed", 0), given.get("validate")
     if paths is None:
@@ -159,7 +166,7 @@ def _plan(given: dict[str, Any], everyone: datasets.Identities, data: Path, devi
         sets = [choices.validation_set(Path(path), size, seed) for path in paths]
     identities = everyone
     if not sets:
-        identities, held_out = choices.held_out(everyone, seed)
+        identities, held_out = choices.held_out_alike(whole, images, seed)
         sets = [choices.drawn(held_out, "held_out", size, seed)]
     counts = identities.num_examples, identities.num_classes
     settings = run_settings.completed(rough | {"validate": paths}, *counts, devices)
