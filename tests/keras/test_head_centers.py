@@ -409,3 +409,73 @@ def test_the_centers_work_while_an_optimizer_trains_them_whole_on_several_replic
     np.testing.assert_array_equal(
         head.with_classes(add=1).centers.numpy()[:-1], head.centers.numpy()
     )
+
+
+@pytest.mark.quick("True-2", "False-2")
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("trainable", [True, False])
+def test_a_step_takes_the_gradient_of_the_cosines_beside_the_loss(count, trainable):
+    x, labels, weights = embeddings(4), np.arange(4), first_centers(4, CLASSES)
+    sources = [tf.Variable(x), tf.Variable(first_centers())]
+    with tf.GradientTape() as tape:
+        cosines = tf.matmul(*(tf.math.l2_normalize(each, 1) for each in sources), transpose_b=True)
+        plain = tf.reduce_sum(support.plain_loss(labels, cosines)) + tf.reduce_sum(
+            cosines * weights
+        )
+    d_x, d_centers = tape.gradient(plain, sources)
+    with replicas(count):
+        head = flow.PartialFC(CLASSES, scale=support.SCALE, trainable=trainable)
+        head.build((None, FEATURES))
+        moved, optimizer = tf.Variable(x), keras.optimizers.SGD(1.0)
+    head.centers.assign(first_centers())
+
+    def loss():
+        losses = head(moved, labels, training=True)
+        return (tf.reduce_sum(losses) + tf.reduce_sum(head.cosines(moved) * weights)) / count
+
+    head._state.replicas.strategy.run(lambda: head.minimize(optimizer, loss, [moved]))
+    np.testing.assert_allclose(x - moved.numpy(), d_x, atol=1e-4)
+    change = first_centers() - head.centers.numpy()
+    np.testing.assert_allclose(change, d_centers.numpy() * trainable, atol=1e-4)
+
+
+def test_fit_trains_a_backbone_against_frozen_centers_on_several_replicas():
+    models = []
+    for count in (1, 2):
+        with replicas(count):
+            models.append(support.model(keras.optimizers.SGD(0.1), trainable=False))
+        support.fit(models[-1], *batch())
+    support.assert_same(*models)
+    np.testing.assert_array_equal(models[1].head.centers.numpy(), first_centers())
+
+
+def test_a_margin_s_state_goes_on_unless_its_length_changes():
+    class Counting(flow.margins.Margin):
+        def __init__(self, classes):
+            self.first_state = (0.0,) * classes
+
+        def update(self, cosines, labels, norms):
+            return self.context.state + 0.25
+
+        def call(self, cosines, labels, norms):
+            return cosines - tf.gather(self.context.state, labels)
+
+        def with_classes(self, keep, add):
+            return Counting(len(keep) + add)
+
+    head, x, labels = head_on(1, margin=Counting(CLASSES)), embeddings(2), [0, 1]
+    head(x, labels, training=True)
+    for add, m in [(0, 0.25), (1, 0)]:
+        new = head.with_classes(add=add)
+        expected = flow.ops.margin_softmax_loss(x, new.centers.numpy(), labels, 8, m2=0, m3=m)
+        np.testing.assert_allclose(new(x, labels), expected, rtol=1e-5)
+
+
+def test_a_model_keeps_its_head_and_bfloat16_centers_need_float32():
+    model = support.model(keras.optimizers.SGD(0.1))
+    model.head = head = model.head
+    with pytest.raises(AttributeError, match=r"Make PartialFCModel\(model.backbone, head\)"):
+        model.head = head.with_classes(add=1)
+    assert model.head is head
+    with pytest.raises(ValueError, match="needs a float32 head, got float64"):
+        flow.PartialFC(3, dtype="float64", centers_dtype="bfloat16")

@@ -50,7 +50,8 @@ def call(
     backward: Backward
     with tf.device(variables.centers.device):
         if not trainable:
-            centers, backward = tf.stop_gradient(state.read_centers()), _frozen_backward
+            with recording.paused():
+                centers, backward = tf.stop_gradient(state.read_centers()), _frozen_backward
         elif step := recording.active():
             centers, backward = step.read(state, state.read_centers)
         else:

@@ -20,7 +20,7 @@ from tf_flowext._src.updates import storage
 
 _EXAMPLES_AT_ONCE = 4096
 # The variables of a shard that do not pass as they are to a head that is made from it.
-_NOT_COPIED = ("centers", "usage", "hyperparameters", "bad_label")
+_NOT_COPIED = ("centers", "usage", "hyperparameters", "bad_label", "norm_statistics")
 # From some classes of a new head, and an old head's centers or one of their slots, the new rows.
 Rows = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -168,6 +168,10 @@ def _copy_progress(old: State, new: State, rows: Rows) -> None:
         if isinstance(value, tf.Variable) and field.name not in _NOT_COPIED:
             for shard in new.shards.values():
                 getattr(shard, field.name).assign(value.numpy())
+    # A margin with state for each class has another length now, and starts afresh.
+    if old.first.norm_statistics.shape == new.first.norm_statistics.shape:
+        for shard in new.shards.values():
+            shard.norm_statistics.assign(old.first.norm_statistics.numpy())
     latest, copies = old.slots, {}
     for slots in _all_slots(old):
         copies[slots] = copy = Slots()

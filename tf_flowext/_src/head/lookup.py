@@ -1,6 +1,5 @@
 """Scores embeddings against all of a head's classes, with no margin and no sampling."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -23,25 +22,29 @@ class _Columns(NamedTuple):
         of_shard: From a shard's unit embeddings, centers and span, its columns.
         start: From a shard's replica id, the first of those.
         width: The columns of all the shards.
+        trains: Whether the centers get a gradient.
     """
 
     of_shard: Callable[[tf.Tensor, tf.Tensor, range], tf.Tensor]
     start: Callable[[int], int]
     width: int
+    trains: bool = False
 
 
 def cosines(state: State, embeddings: Any, *, trainable: bool) -> tf.Tensor:
     """Each embedding's cosine to each class, of shape `(..., classes)`."""
 
     def of_shard(units: tf.Tensor, centers: tf.Tensor, _: range) -> tf.Tensor:
-        rows = normalize.unit_centers(centers if trainable else tf.stop_gradient(centers))
+        rows = normalize.unit_centers(centers)
         if rows.shape.rank == 2:
             return tf.matmul(units, rows, transpose_b=True)
         return tf.reduce_max(tf.einsum("bf,ckf->bck", units, rows), 2)
 
     units, leading = unit_rows(state, embeddings)
     classes = state.config.num_classes
-    columns = _Columns(of_shard, lambda replica: state.shards[replica].span.start, classes)
+    columns = _Columns(
+        of_shard, lambda replica: state.shards[replica].span.start, classes, trainable
+    )
     return tf.reshape(_over_shards(state, units, columns), [*leading, classes])
 
 
@@ -57,9 +60,7 @@ def top_k(state: State, embeddings: Any, k: int) -> tuple[tf.Tensor, tf.Tensor]:
 
     units, leading = unit_rows(state, embeddings)
     columns = _Columns(of_shard, lambda replica: 2 * k * replica, 2 * k * count)
-    step = recording.active()
-    # A step that saw the centers being read would look for a gradient through them.
-    with step.tape.stop_recording() if step else contextlib.nullcontext():
+    with recording.paused():
         found = tf.stop_gradient(_over_shards(state, units, columns))
     pairs = tf.unstack(tf.reshape(found, [-1, count, 2, k]), axis=2)
     values, classes = (tf.reshape(each, [-1, count * k]) for each in pairs)
@@ -127,9 +128,19 @@ def _over_shards(state: State, units: tf.Tensor, columns: _Columns) -> tf.Tensor
 
 def _of_shard(state: State, replica: int, units: tf.Tensor, columns: _Columns) -> tf.Tensor:
     shard, mirror = state.shards[replica], state.table.mirror
+    span, step = shard.span, recording.active()
+
+    def read() -> tf.Tensor:
+        return shard.centers.read_value() if mirror is None else mirror[span.start : span.stop]
+
     with tf.device(shard.centers.device):
-        span = shard.span
-        centers = shard.centers.read_value() if mirror is None else mirror[span.start : span.stop]
+        if not columns.trains:
+            with recording.paused():
+                centers = tf.stop_gradient(read())
+        elif step and replica == state.replicas.running():
+            centers, _ = step.read(state, read)
+        else:
+            centers = read()
         return columns.of_shard(units, centers, span)
 
 

@@ -74,3 +74,9 @@ class Recording:
 def active() -> Recording | None:
     """The recording that this thread is making, if any."""
     return _active.get()
+
+
+def paused() -> contextlib.AbstractContextManager[None]:
+    """Hides a block from the step, which would look for a gradient through centers that it read."""
+    step = active()
+    return step.tape.stop_recording() if step else contextlib.nullcontext()

@@ -61,6 +61,10 @@ class State:
                 f"{OP}: num_classes must be at least the {self.replicas.count} replicas, "
                 f"got {config.num_classes}"
             )
+        if config.centers_dtype and dtype != tf.float32:
+            raise ValueError(
+                f'{OP}: centers_dtype="{config.centers_dtype}" needs a float32 head, got {dtype.name}'
+            )
         self.config, self.dtype, self.path, self._name = config, dtype, path, name
         self.storage_dtype = tf.as_dtype(config.centers_dtype or dtype)
         self.assets_to_write: Path | None = None

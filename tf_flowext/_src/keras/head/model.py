@@ -72,6 +72,16 @@ class PartialFCModel(Classifier, OnWorkers, Compiling):
                 self.build(tf.nest.map_structure(lambda x: tuple(x.shape), self._parts.specs))
             self.built = True
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "head" and "head" in vars(self):
+            heads = dict(value) if isinstance(value, Mapping) else {ONLY: value}
+            # The steps would go on training the old head, and a file would hold the new one.
+            if heads != self._parts.heads:
+                raise AttributeError(
+                    f"{OP}: head cannot be replaced. Make PartialFCModel(model.backbone, head)"
+                )
+        super().__setattr__(name, value)
+
     @tf_seams.unconverted
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         training = kwargs.get("training")
