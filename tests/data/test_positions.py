@@ -136,6 +136,35 @@ def test_a_dataset_resumes_within_its_pass_and_its_shuffle(mode):
     assert [*results(job, 6)] == after
 
 
+@pytest.mark.quick("eager")
+def test_a_dataset_that_was_made_outside_resumes_its_first_shuffle(mode):
+    def make():
+        dataset = tf.data.Dataset.range(12).shuffle(12, seed=1).repeat().batch(4)
+        return job_of(lambda: flow.data.dataset_reader(dataset))
+
+    job = restarted(make, {})
+    job()
+    values, after = snapshot(), [job() for _ in range(3)]
+    job = restarted(make, values)
+    assert [job() for _ in range(3)] == after
+
+
+def test_a_dataset_resumes_past_an_element_that_raised(tmp_path):
+    for name in "bc":
+        (tmp_path / name).write_text(name)
+
+    def make():
+        paths = tf.data.Dataset.from_tensor_slices([str(tmp_path / name) for name in "abc"])
+        dataset = paths.map(lambda path: tf.io.decode_raw(tf.io.read_file(path), tf.uint8)[:1])
+        return job_of(lambda: flow.data.dataset_reader(dataset))
+
+    job = restarted(make, {})
+    with pytest.raises(tf.errors.NotFoundError):
+        job()
+    assert job() == [ord("b")]
+    assert restarted(make, snapshot())() == [ord("c")]
+
+
 def test_a_stored_position_gives_the_batch_that_followed_it():
     """`reader-1` was saved after five batches of four, from the 15 records of `packed-1`."""
     stored = Path(__file__).parents[1] / "stored"

@@ -154,20 +154,28 @@ class _Passes:
         self._position.write(place)
 
     def _start_at(self, place: positions.Place) -> None:
-        self._iterator = None
-        if place.passes < self._passes_begun and callable(self._given):
-            self._dataset, self._passes_begun = self._given(), 0
-            callbacks.register(self._job, self._dataset)
-        # A shuffle draws its next seed for each iterator, even one that is never used.
-        for _ in range(self._passes_begun, place.passes):
-            iter(self._dataset)
-        self._passes_begun = max(self._passes_begun, place.passes) + 1
-        iterator = iter(self._dataset.prefetch(1))
-        for _ in Progress("resuming the dataset", items=range(place.taken), unit=" batches"):
+        iterator, own, self._iterator = self._iterator, self._place, None
+        # An eager job is called once before a load, and a second iterator would shuffle otherwise.
+        if iterator is not None and own and own.passes == place.passes and own.taken <= place.taken:
+            behind = place.taken - own.taken
+        else:
+            iterator, behind = self._begin(place.passes), place.taken
+        for _ in Progress("resuming the dataset", items=range(behind), unit=" batches"):
             try:
                 next(iterator)
             except StopIteration:
                 break
-            except tf.errors.InvalidArgumentError:  # The first run has reported that element.
+            except tf.errors.OpError:  # The first run has reported that element.
                 continue
         self._iterator = iterator
+
+    def _begin(self, passes: int) -> Any:
+        """An iterator for the pass that follows this many."""
+        if passes < self._passes_begun and callable(self._given):
+            self._dataset, self._passes_begun = self._given(), 0
+            callbacks.register(self._job, self._dataset)
+        # A shuffle draws its next seed for each iterator, even one that is never used.
+        for _ in range(self._passes_begun, passes):
+            iter(self._dataset)
+        self._passes_begun = max(self._passes_begun, passes) + 1
+        return iter(self._dataset.prefetch(1))
