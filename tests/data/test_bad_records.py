@@ -85,6 +85,13 @@ def test_a_huge_image_is_refused_by_its_header(tmp_path):
             next(results)
 
 
+def test_a_gif_whose_frame_outgrows_its_header_is_refused(tmp_path):
+    gif = files.encoded(files.picture(6, 6), "GIF")
+    write_parts(tmp_path, [record(x=(BYTES, [gif[:6] + struct.pack("<HH", 1, 1) + gif[10:]]))])
+    with pytest.raises(tf.errors.InvalidArgumentError, match=r"record 0: .* not a whole"):
+        listed(Dataset(tmp_path, {"x": flow.data.ImageFeature(max_num_pixels=30)}))
+
+
 @pytest.mark.thorough
 def test_max_num_pixels_holds(tmp_path, mode):
     jpegs = [files.encoded(files.picture(5, width), "JPEG") for width in (6, 7)]
@@ -145,3 +152,8 @@ def test_a_part_that_was_not_packed_is_named(tmp_path):
     shutil.copy(folder / "part-0", folder / "part-2")
     with pytest.raises(ValueError, match="part-2 is not one of the 2 parts"):
         Dataset(folder)
+
+
+def test_a_part_in_place_of_its_folder_is_named():
+    with pytest.raises(FileNotFoundError, match=r"expected part-0 in .*part-1, .* no such folder"):
+        id_job(PACKED / "part-1")()

@@ -39,9 +39,12 @@ class Decoding:
         """One file's pixels. It raises, without naming the record, for a corrupt or huge one."""
         # A decoder refuses an empty file at once.
         fits = image_sizes.fits(image_sizes.declared(encoded), self.max_pixels)
-        return pixels.decode(
+        image = pixels.decode(
             tf.cond(fits, lambda: encoded, lambda: tf.constant("")), self.color_space
         )
+        # TensorFlow sizes a GIF by its frames, which in a corrupt one outgrow the header.
+        fits = image_sizes.fits(tf.shape(image)[:2], self.max_pixels)
+        return faults.unless(fits, image, lambda: tf.constant("too many pixels"))
 
     def verdict(
         self, columns: Columns, arrived: tf.Tensor, describe: faults.Describe

@@ -44,7 +44,7 @@ def numbered(op: str, folder: Any, count: Any, prefix: Any, digits: Any) -> list
     if not isinstance(prefix, str):
         raise TypeError(f"{op}: part_name_prefix must be a string, got {prefix!r}")
     advice = "; check data_part_num, part_name_prefix and part_name_suffix_length"
-    if prefix == _PREFIX and (facts := manifest(op, folder)):
+    if prefix == _PREFIX and tf.io.gfile.isdir(folder) and (facts := manifest(op, folder)):
         if count not in (1, packed := facts["parts"]):
             fate = f"leave out {_PREFIX}{count}" if count < packed else f"add {_PREFIX}{packed}"
             raise ValueError(
