@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import reference, support
-from tf_flowext import ops
+from tf_flowext import margins, ops
 from tf_flowext._src.head.scores import composite, native
 from tf_flowext._src.head.scores.params import Params, Residuals, ScoreGradients
 
@@ -180,3 +180,14 @@ def test_bad_input(implementation, changed, error, message):
     good = {"embeddings": tf.ones((2, 3)), "centers": tf.ones((5, 3)), "labels": [0, 1]}
     with pytest.raises(error, match=f"margin_softmax_loss: .*{message}"):
         ops.margin_softmax_loss(**good | changed)
+
+
+@pytest.mark.parametrize(("name", "draws"), [("CosFace", 0), ("ElasticFace", 1)])
+def test_only_a_random_margin_draws_without_a_seed(name, draws):
+    def loss():
+        return ops.margin_softmax_loss(
+            tf.eye(2), tf.eye(2), [0, 1], margin=getattr(margins, name)()
+        )
+
+    graph = tf.function(loss).get_concrete_function().graph
+    assert sum(op.type == "RandomUniformInt" for op in graph.get_operations()) == draws

@@ -1,5 +1,6 @@
 """The margin-softmax loss, for centers that the caller owns."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
@@ -12,6 +13,17 @@ from tf_flowext._src.head.margins.angles import checked_beyond_pi
 from tf_flowext._src.head.scores import class_scores
 from tf_flowext._src.kernels import checks, philox
 from tf_flowext._src.native import dispatch
+
+
+class _UnseededStream(philox.Stream):
+    """Draws its key only for a margin that is random. Op determinism refuses an unseeded draw."""
+
+    @functools.cached_property
+    def _drawn(self) -> philox.Stream:
+        return philox.stream_for(class_scores.OP, None)
+
+    def fork(self, *parts: object) -> philox.Stream:
+        return self._drawn.fork(*parts)
 
 
 @dispatch.without_autograph
@@ -90,5 +102,6 @@ def margin_softmax_loss(
     match = f"embeddings {tuple(batch.embeddings.shape)}"
     centers = checks.with_shape(op, "centers", centers, shape, match)
     shard = engine.Shard(centers, None, class_scores.ForwardPass.gradients)
-    progress = engine.Progress(True, None if margin is None else philox.stream_for(op, seed))
+    stream = _UnseededStream(0) if seed is None else philox.stream_for(op, seed)
+    progress = engine.Progress(True, stream)
     return engine.forward(op, config, [shard], [batch], Exchange(), progress).losses

@@ -18,7 +18,7 @@ class Context:
             within `update`.
         counted: Booleans of shape `(batch,)`: which examples have a label and a finite norm. The
             others reach a margin with a cosine of 0, the label 0 and a norm of 1.
-        stream: The source of the random draws, or None outside training.
+        stream: The source of the random draws, or None outside training. Draw from its forks.
     """
 
     training: bool
