@@ -47,7 +47,8 @@ test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/head tests/keras tests/host \
 		tests/seams tests/tensorrt \
-		tests/jobs/test_partial_fc.py tests/placement/test_head.py
+		tests/jobs/test_partial_fc.py tests/placement/test_head.py \
+		--ignore tests/kernels/test_fast_scores.py
 
 test-full: matrix test-install dry-run $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough

@@ -41,11 +41,10 @@ endif
 test-bazel-kernels:
 	$(BAZEL) --batch test //custom_ops:all $(BAZEL_FLAGS)
 
-# The tests that are left out run the composites, and have no use for the library.
+# Bazel has tested the kernels. These tests show that its library loads, and has every op.
 test-bazel: test-bazel-kernels $(VENV)/test.stamp
 	$(FEW) TF_FLOWEXT_LIBRARY=$(CURDIR)/build/bazel-bin/custom_ops/libflowext.so \
-		$(VENV)/bin/python $(PYTEST) tests/kernels \
-		-k 'not (tensorflow or xla or saved_model)'
+		$(VENV)/bin/python -m pytest -q tests/kernels/test_raw_ops.py
 
 $(BAZEL_ENV)/bin/bazel:
 	@command -v micromamba > /dev/null || \

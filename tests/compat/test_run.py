@@ -85,6 +85,7 @@ def test_a_program_sees_what_python_would_show_it(tmp_path, command, status):
     assert actual[2].count("Traceback") == expected[2].count("Traceback")
 
 
+@pytest.mark.thorough
 def test_a_oneflow_program_runs_and_so_do_its_children(tmp_path):
     (tmp_path / "program.py").write_text(ONEFLOW_PROGRAM)
     (tmp_path / "installed").mkdir()

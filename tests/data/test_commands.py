@@ -69,6 +69,7 @@ def test_pack_keeps_the_pixels_and_labels_the_identities(people, tmp_path, capsy
         run("inspect", packed)
 
 
+@pytest.mark.thorough
 def test_the_demo_reads_the_same_images_from_packed_records(people, tmp_path):
     run("pack", people, tmp_path / "packed", "--size=8")
     packed, loose = folders.read(tmp_path / "packed", 8), folders.read(people, 8)

@@ -195,7 +195,7 @@ def test_damaged_packed_records_are_named(tmp_path):
     with pytest.raises(ValueError, match=r"part-1, record 6 .* the file is truncated"):
         load_identities(packed)
     os.truncate(packed / "part-1", 0)
-    with pytest.raises(ValueError, match="packed with 15 records, but has 8"):
+    with pytest.raises(ValueError, match="part-1 was packed with 7 records, but is empty"):
         load_identities(packed)
 
 

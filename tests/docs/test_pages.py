@@ -18,8 +18,10 @@ def code_in(page, *languages):
     return [code for language, code in pages.blocks(page) if language in languages]
 
 
-def each_page_with(*languages):
-    return pytest.mark.parametrize("page", [page for page in PAGES if code_in(page, *languages)])
+def each_page_with(*languages, slow=()):
+    found = [page for page in PAGES if code_in(page, *languages)]
+    cases = [pytest.param(page, marks=[pytest.mark.thorough] * (page in slow)) for page in found]
+    return pytest.mark.parametrize("page", cases)
 
 
 def test_every_block_is_of_a_kind_that_is_checked():
@@ -54,7 +56,7 @@ def programs(folder):
     return folder
 
 
-@each_page_with("sh")
+@each_page_with("sh", slow=["docs/checkpoints.md", "docs/evaluating.md", "docs/tensorrt.md"])
 def test_shell_blocks_run_as_one_script(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = "\n".join(filter(not_run.runs, pages.commands("".join(code_in(page, "sh")))))

@@ -66,6 +66,7 @@ def test_clearing_frees_a_large_head_at_once():
     assert all(each() is None for each in kept)
 
 
+@pytest.mark.quick("1")
 @pytest.mark.parametrize("replicas", [1, 2])
 def test_a_discarded_keras_head_frees_its_centers(replicas):
     with head_support.replicas(replicas):

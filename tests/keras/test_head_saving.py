@@ -38,7 +38,7 @@ def load(path, kind, make):
     return made
 
 
-@pytest.mark.quick("nesterov")
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_four_replicas_match_one(name):
     # The last batch leaves a replica with no example.

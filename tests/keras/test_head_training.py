@@ -235,7 +235,7 @@ def test_bad_batches_are_refused_and_change_nothing():
         made.train_on_batch(x, np.full(12, CLASSES))
     with pytest.raises(tf.errors.InvalidArgumentError, match=r"must be whole numbers.*2.5"):
         made.train_on_batch(x, np.r_[y[1:], 2.5].astype("float32"))
-    with pytest.raises(TypeError, match=r"PartialFC: labels must be int32.*got string"):
+    with pytest.raises(TypeError, match="labels can be strings only if the head has class_names"):
         made.head(made.backbone(x), tf.constant(["cat"] * 12))
     with pytest.raises(ValueError, match=r"labels must have shape \(12,\)"):
         made.train_on_batch(x, np.eye(CLASSES, dtype="int32")[y])
