@@ -47,7 +47,7 @@ def add_to(commands: Any) -> None:
     )
     add("--label-smoothing", type=float, metavar="SHARE", help="from 0 to below 1 (default: 0)")
     add("--sub-centers", type=int, metavar="K", help="the centers of each identity (default: 1)")
-    add("--precision", help="exact, or fast for narrow products in the head (default: exact)")
+    add("--precision", help="the head's arithmetic: fast or exact (default: fast)")
     add(
         "--centers-dtype", help="float32, or bfloat16 for half the head's memory (default: float32)"
     )

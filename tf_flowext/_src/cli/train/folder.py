@@ -100,7 +100,8 @@ class RunFolder:
             raise CommandError(
                 f"{self._settings} has format {version}, and this tf_flowext resumes format {FORMAT}"
             )
-        saved = run_settings.checked(saved)
+        # A stored run that names no precision trained exactly, which a new one does not.
+        saved = {"precision": Settings.precision} | run_settings.checked(saved)
         if not tf.train.latest_checkpoint(str(self.path / "checkpoints")):
             if self.best.exists() and not (self.path / "checkpoints").exists():
                 raise CommandError(

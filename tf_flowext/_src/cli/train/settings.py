@@ -191,4 +191,5 @@ def completed(given: dict[str, Any], images: int, classes: int, devices: int) ->
     default("validate", [])
     default("validate_every", min(2000, max(an_epoch, math.ceil(steps / 10))))
     default("seed", 0)
+    default("precision", "fast")
     return Settings(**values)
