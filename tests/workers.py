@@ -11,8 +11,13 @@ PORTS = (23451, 23452)
 
 
 def run_isolated(isolated, module, folder, *arguments, timeout=300):
-    """Runs a program, which must succeed, in a new network namespace."""
+    """Runs a module that takes `folder` first, and must succeed, in a new network namespace."""
     command = [*isolated, sys.executable, "-m", module, str(folder), *arguments]
+    return run_with_children(command, folder, timeout)
+
+
+def run_with_children(command, folder, timeout):
+    """Runs a command that must succeed, ends what it started, and gives the log in `folder`."""
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     with (folder / "log").open("w") as log:
         program = subprocess.Popen(

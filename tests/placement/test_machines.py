@@ -1,15 +1,13 @@
 """Several processes. TensorFlow's servers listen everywhere, so each test has its own network."""
 
-import contextlib
 import json
-import os
-import signal
 import subprocess
 import sys
 
 import pytest
 
 import tf_flowext as flow
+from tests.workers import run_with_children
 from tf_flowext._src.cli.main import main
 from tf_flowext._src.sharding import cluster
 
@@ -54,20 +52,7 @@ def test_cluster(isolated, scenario, tmp_path):
         "tests.placement.cluster_program",
         *scenario.split(),
     ]
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    with (tmp_path / "log").open("w") as log:
-        program = subprocess.Popen(
-            command, env=environment, stdout=log, stderr=log, start_new_session=True
-        )
-    try:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            program.wait(400)
-    finally:
-        # The group holds the program and the workers that it started, and nothing else.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(program.pid, signal.SIGKILL)
-    print((tmp_path / "log").read_text())
-    assert program.wait() == 0
+    run_with_children(command, tmp_path, 400)
 
 
 @pytest.fixture(autouse=True)
