@@ -26,7 +26,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 export TF_CPP_MIN_LOG_LEVEL ?= 3
 
-.PHONY: demo test test-newest test-oldest test-full lint bench cuda-check clean
+.PHONY: demo test test-newest test-oldest test-full test-thorough lint bench cuda-check clean
 .PHONY: dry-run environments graphviz wheel matrix test-install docs test-docs programs test-tftrt
 
 demo: $(VENV)/demo.stamp $(LIBRARY)
@@ -50,10 +50,11 @@ test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py \
 		--ignore tests/kernels/test_fast_scores.py
 
-test-full: test-docs matrix test-install dry-run $(VENV)/test.stamp $(OLDEST)/test.stamp \
-		$(LIBRARY) | graphviz
-	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
+test-full: test-thorough test-docs matrix test-install dry-run
+
+test-thorough: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 	$(OLDEST)/bin/python $(PYTEST) --thorough
+	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 
 # TensorFlow's own TF-TRT tests. TENSORFLOW names a checkout, and without it they are cloned.
 TFTRT_TESTS = -m tools.tftrt_tests $(if $(TENSORFLOW),--checkout '$(TENSORFLOW)') $(ARGS)
