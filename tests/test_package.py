@@ -65,9 +65,9 @@ def test_an_older_tensorflow_is_refused_by_its_version(monkeypatch):
         runpy.run_path(flow._src.__file__)
 
 
-def test_no_requirement_can_move_a_projects_frameworks():
+def test_no_requirement_can_move_a_working_projects_frameworks():
     bounded = re.findall(r'"((?:tensorflow|keras|numpy) *[<>=~!][^"]*)', PYPROJECT)
-    assert bounded == ["tensorflow<3"]
+    assert bounded == ["tensorflow<3", "numpy<2.6"]
 
 
 @pytest.mark.parametrize("module", WITH_EXAMPLES)

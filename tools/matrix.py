@@ -13,8 +13,9 @@ LANES = {
     # The Keras of its day. Keras 3.16 can save no model on the NumPy 1 that this TensorFlow needs.
     "2.17": ("3.12", "tensorflow==2.17.1 keras==3.6.0"),
     "2.21": ("3.11", "tensorflow==2.21.*"),
-    "newest": ("3.13", "tensorflow"),
-    "cpu": ("3.12", "tensorflow-cpu"),
+    # Left alone, these would take a NumPy that they cannot be imported with.
+    "newest": ("3.13", "tensorflow numpy<2.6"),
+    "cpu": ("3.12", "tensorflow-cpu numpy<2.6"),
 }
 TESTS = ["tests/kernels", "tests/test_installed.py"]
 VARIABLES = {

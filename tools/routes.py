@@ -6,13 +6,13 @@ from pathlib import Path
 
 from tools.environments import ROOT, CheckError, Project, built, check_each, run
 
-PYTHON = "{}.{}".format(*sys.version_info)
 # The Python and the packages of the project that each route installs into.
 ROUTES = {
     # The newest SciPy wants a later NumPy than this, so pip has to be held back.
     "wheel": ("3.11", ["tensorflow==2.17.1", "numpy==1.24.4"]),
     "sdist": ("3.11", ["tensorflow==2.15.1"]),
-    "git": (PYTHON, []),
+    # With nothing installed, the newest Python gets the newest of everything.
+    "git": ("3.13", []),
 }
 IMAGES = """
 import os, numpy, PIL.Image
