@@ -17,6 +17,8 @@ export PATH := $(PATH):$(CURDIR)/$(GRAPHVIZ_ENV)/path
 PYTEST := -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 # The newest TensorFlow has no TF-TRT, so it partitions in the oldest.
 TRT := TF_FLOWEXT_TRT_PYTHON=$(CURDIR)/$(OLDEST)/bin/python
+# The oldest environment has no copy of the package, and some tests start Python in another folder.
+OLDEST_PYTEST = PYTHONPATH=$(CURDIR) $(OLDEST)/bin/python $(PYTEST)
 # A second run of the same property tests tries fewer random cases.
 FEW := TF_FLOWEXT_TEST_EXAMPLES=$(or $(TF_FLOWEXT_TEST_EXAMPLES),5)
 # The tests import a small part of what is installed, and start many processes. So Python compiles
@@ -45,7 +47,7 @@ test-newest: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 
 # The library that was built above, unchanged, on the oldest supported TensorFlow.
 test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
-	$(FEW) $(OLDEST)/bin/python $(PYTEST) tests/kernels tests/head tests/keras tests/host \
+	$(FEW) $(OLDEST_PYTEST) tests/kernels tests/head tests/keras tests/host \
 		tests/seams tests/tensorrt \
 		tests/jobs/test_partial_fc.py tests/placement/test_head.py \
 		--ignore tests/kernels/test_fast_scores.py
@@ -53,7 +55,7 @@ test-oldest: $(OLDEST)/test.stamp $(LIBRARY) | graphviz
 test-full: test-thorough test-docs matrix test-install dry-run
 
 test-thorough: $(VENV)/test.stamp $(OLDEST)/test.stamp $(LIBRARY) | graphviz
-	$(OLDEST)/bin/python $(PYTEST) --thorough
+	$(OLDEST_PYTEST) --thorough
 	$(TRT) $(VENV)/bin/python $(PYTEST) --thorough
 
 # TensorFlow's own TF-TRT tests. TENSORFLOW names a checkout, and without it they are cloned.
