@@ -1,4 +1,5 @@
 import functools
+import itertools
 import json
 import warnings
 import zipfile
@@ -152,10 +153,9 @@ def test_is_saved_and_loaded(tmp_path, kind):
 @pytest.mark.parametrize("is_traced", [False, True])
 @pytest.mark.parametrize("options", [{}, {"scale": False}, {"axis": 1}, {"trainable": False}])
 def test_the_native_batch_norm_trains_as_that_of_keras(options, is_traced):
-    x, upstream = (tf.constant(each / 50) for each in (IMAGES[:2, :3], IMAGES[2:, :3]))
-
-    def results(kind):
-        layer = kind(momentum=0.9, epsilon=1e-5, beta_initializer="ones", **options)
+    def results(kind, dtype):
+        x, upstream = (tf.cast(each / 50, dtype) for each in (IMAGES[:2, :3], IMAGES[2:, :3]))
+        layer = kind(momentum=0.9, epsilon=1e-5, beta_initializer="ones", dtype=dtype, **options)
         layer(x)
 
         def step():
@@ -164,10 +164,14 @@ def test_the_native_batch_norm_trains_as_that_of_keras(options, is_traced):
                 y = layer(x, training=True)
             return [y, *tape.gradient(y, [x, *layer.trainable_weights], upstream)]
 
-        return [*(tf.function(step) if is_traced else step)(), *layer.get_weights(), layer(x)]
+        return (tf.function(step) if is_traced else step)(), [*layer.get_weights(), layer(x)]
 
-    kinds = NativeBatchNormalization, keras.layers.BatchNormalization
-    for actual, expected in zip(*map(results, kinds), strict=True):
+    # Keras 2's float32 gradients can be off by more than the tolerance. Its float64 layer is not
+    # fused, and so leaves Bessel's correction out of the moving variance.
+    trained, _ = results(keras.layers.BatchNormalization, "float64")
+    _, state = results(keras.layers.BatchNormalization, "float32")
+    ours = itertools.chain(*results(NativeBatchNormalization, "float32"))
+    for actual, expected in zip(ours, trained + state, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
 
 
