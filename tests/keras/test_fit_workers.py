@@ -33,7 +33,9 @@ def test_two_workers_under_xla_end_equal_to_one(isolated, tmp_path):  # noqa: F8
             np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
-def test_saving_and_loading_add_a_fixed_block_to_a_worker_s_memory(isolated, tmp_path):  # noqa: F811
+def test_saving_and_loading_add_a_fixed_block_to_a_worker_s_memory(isolated, tmp_path, monkeypatch):  # noqa: F811
+    # oneDNN brings a pool of its own, which would hide what glibc's heap keeps.
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
     run_isolated(isolated, program.__name__, tmp_path, "memory")
     for index in range(2):
         megabytes = json.loads((tmp_path / f"{index}.json").read_text())

@@ -1,6 +1,8 @@
 """The centers, or a slot of their optimizer state, as one array over all the replicas."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +16,8 @@ from tf_flowext._src.updates import storage
 
 # The most that moves at once between a table and a file or another worker.
 BLOCK_BYTES = 1 << 23
+# The bytes of a table that move between two trims of the heap.
+TRIM_BYTES = 1 << 25
 
 MINIMIZE_HINT = (
     "Take the step with the head:\n"
@@ -62,10 +66,15 @@ class Table(tf_seams.AsksForHandle):
     @property
     def block_rows(self) -> int:
         """The number of rows that fit in `BLOCK_BYTES`, but at least one."""
-        return max(BLOCK_BYTES // (math.prod(self.shape[1:]) * self.dtype.size), 1)
+        return max(BLOCK_BYTES // self._row_bytes, 1)
+
+    @property
+    def _row_bytes(self) -> int:
+        return math.prod(self.shape[1:]) * self.dtype.size
 
     def rows(self, span: range) -> tf.Tensor:
         """Reads the rows of `span` to the host. No device holds more than those and its shard."""
+        self._trim_heap(span)
         if self.mirror is not None:
             value = self.mirror[span.start : span.stop]
         elif self._replicas.are_local:
@@ -110,6 +119,7 @@ class Table(tf_seams.AsksForHandle):
         for span in blocks(self.shape[0], block_rows):
             if not (holders := self._holders(span)) and whole is None:
                 continue
+            self._trim_heap(span)
             block = read(span)
             if whole is not None:
                 whole[span.start : span.stop] = block
@@ -126,6 +136,16 @@ class Table(tf_seams.AsksForHandle):
                     storage.share_reads(part)
         if self.mirror is not None:
             self.mirror.assign(whole)
+
+    def _trim_heap(self, span: range) -> None:
+        """Returns freed memory to the system, if `span` crosses a multiple of `TRIM_BYTES`.
+
+        Without oneDNN, tensors come straight from glibc, which can keep each freed block resident
+        and reuse none. A pass over the table would then cost as much memory as the table.
+        """
+        start, stop = (row * self._row_bytes // TRIM_BYTES for row in (span.start, span.stop))
+        if sys.platform == "linux" and start != stop:
+            ctypes.CDLL(None).malloc_trim(0)
 
     def _holders(self, span: range) -> list[tuple[range, tf.Variable]]:
         """Returns the span and the variable of each part in this process that overlaps `span`."""
