@@ -284,13 +284,18 @@ def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_p
         patch.setattr(monitor.Monitor, "on_epoch_begin", stopping_before_round_2(monitor.Monitor))
         train(data, tmp_path / "run", "--size", 8, **SHORT)
     train(data, tmp_path / "run", "--size", 8, **SHORT)
-    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    resumed, whole = weights(tmp_path / "run"), weights(tmp_path / "whole")
+    last = keras.models.load_model(str(tmp_path / "run/last.keras"), compile=False)
+    for variable, left, right in zip(last.weights, resumed, whole, strict=True):
+        # Keras 2 keeps moving statistics on each replica, and a checkpoint holds their rounded mean.
+        is_mean = not IS_KERAS_3 and "moving_" in variable.name
+        np.testing.assert_allclose(left, right, rtol=0, atol=is_mean * 1e-6 * np.abs(right).max())
     best = keras.models.load_model(str(tmp_path / "run/best.keras"))
     assert "float16" in {layer.compute_dtype for layer in best.layers}
     assert keras.mixed_precision.global_policy().name == "float32"
     monkeypatch.setattr(recipe, "gpus", list)
     train(data, tmp_path / "run", "--size", 8, **SHORT)
-    assert_same_weights(tmp_path / "run", tmp_path / "whole")
+    np.testing.assert_equal(weights(tmp_path / "run"), resumed)
 
 
 def stopping_before_round_2(kind):
