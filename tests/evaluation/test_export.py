@@ -77,6 +77,17 @@ def test_onnx_has_what_insightface_looks_for(tmp_path):
     assert_close(evaluation.load_model(path)(images), model(images))
 
 
+def test_an_optimized_onnx_file_keeps_what_insightface_looks_for(tmp_path):
+    model, images, path = network(), pictures(2), tmp_path / "optimized.onnx"
+    evaluation.export(model, onnx=tmp_path / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(path)
+    onnxruntime.InferenceSession(str(tmp_path / "model.onnx"), options)
+    assert {"Sub", "Mul"} <= {node.name[:3] for node in onnx.load(path).graph.node[:8]}
+    assert_close(run_onnx(path, images), model(images))
+
+
 def test_onnx_remembers_a_run_without_mirrors(tmp_path):
     run = write_run(tmp_path / "run", network((None, None, 3)), mirror=False, size=10)
     evaluation.export(run, onnx=tmp_path / "model.onnx")

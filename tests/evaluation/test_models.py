@@ -61,7 +61,7 @@ def test_a_recogniser_is_fed_as_insightface_feeds_it(names, batch, is_raw, tmp_p
     assert_close(model(pictures(3)), fed if is_raw else fed / 127.5 - 1)
 
 
-def test_an_export_that_was_simplified_is_still_fed_0_to_255(tmp_path):
+def test_an_export_that_lost_its_first_nodes_is_still_fed_0_to_255(tmp_path):
     model = onnx.load(write_flattener(tmp_path / "x.onnx", ["batch", 3, 8, 8], ["a"]))
     recognisers.declare(model, "images", mirror=True)
     del model.graph.node[:2]

@@ -22,17 +22,18 @@ _FATAL_ONLY = 4
 def declare(model: Any, name: str, mirror: bool) -> None:
     """Renames a `ModelProto`'s input to `name`, and marks it as taking 0 to 255.
 
-    A network may scale its input in any way, so the mark is `(x - 0) * 1` under the expected names.
+    A network may scale its input in any way, so the mark is `0 - x * -1` under the expected names.
+    Graph optimizers would remove `(x - 0) * 1`, and fold a trailing `Mul` into the first layer.
     """
     graph, inner = model.graph, model.graph.input[0].name
-    for constant, value in (("input_mean", 0), ("input_scale", 1)):
+    for constant, value in (("input_minus_one", -1), ("input_zero", 0)):
         graph.initializer.append(
             onnx.numpy_helper.from_array(np.array([value], np.float32), constant)
         )
     graph.input[0].name = name
     make = onnx.helper.make_node
-    graph.node.insert(0, make("Sub", [name, "input_mean"], ["input_centered"], "Sub_input_mean"))
-    graph.node.insert(1, make("Mul", ["input_centered", "input_scale"], [inner], "Mul_input_scale"))
+    graph.node.insert(0, make("Mul", [name, "input_minus_one"], ["input_negated"], "Mul_input"))
+    graph.node.insert(1, make("Sub", ["input_zero", "input_negated"], [inner], "Sub_input"))
     model.metadata_props.add(key=_MIRROR_KEY, value=str(mirror).lower())
 
 
@@ -72,7 +73,7 @@ class Recogniser:
         self.shape = (sizes[2], sizes[3], sizes[1])
         names = [node.name for node in model.graph.node[:_FIRST_NODES]]
         metadata = {x.key: x.value for x in model.metadata_props}
-        # Our own exports take 0 to 255 even after a simplifier has removed the nodes that say so.
+        # Our own exports take 0 to 255 even after a tool has renamed or removed the mark's nodes.
         self._takes_raw = _MIRROR_KEY in metadata or all(
             any(x.startswith(kind) for x in names) for kind in _SCALING_NAMES
         )
