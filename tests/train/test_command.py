@@ -284,8 +284,8 @@ def test_it_trains_and_resumes_on_several_devices_in_mixed_precision(data, tmp_p
         patch.setattr(monitor.Monitor, "on_epoch_begin", stopping_before_round_2(monitor.Monitor))
         train(data, tmp_path / "run", "--size", 8, **SHORT)
     train(data, tmp_path / "run", "--size", 8, **SHORT)
-    resumed, whole = weights(tmp_path / "run"), weights(tmp_path / "whole")
     last = keras.models.load_model(str(tmp_path / "run/last.keras"), compile=False)
+    resumed, whole = last.get_weights(), weights(tmp_path / "whole")
     for variable, left, right in zip(last.weights, resumed, whole, strict=True):
         # Keras 2 keeps moving statistics on each replica, and a checkpoint holds their rounded mean.
         is_mean = not IS_KERAS_3 and "moving_" in variable.name
