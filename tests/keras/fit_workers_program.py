@@ -93,6 +93,44 @@ def compiled(folder, strategy, index):
     np.savez(folder / f"{index}.npz", *support.values(made))
 
 
+def shuffled(folder, strategy, index):
+    """Writes the examples that this worker saw in two epochs, or the error, for each kind of seed."""
+    import keras
+    import numpy as np
+    import tensorflow as tf
+
+    from tf_flowext.keras import PartialFC, PartialFCModel
+
+    seen, found = [], {}
+
+    class Noting(keras.layers.Layer):
+        def call(self, x):
+            tf.numpy_function(lambda x: seen.extend(x.argmax(1).tolist()), [x], [])
+            return x
+
+    with strategy.scope():
+        backbone = keras.Sequential([keras.Input((24,)), Noting(), keras.layers.Dense(4)])
+        made = PartialFCModel(backbone, PartialFC(24))
+        made.compile("sgd")
+    x, y = np.eye(24, dtype=np.float32), np.arange(24)
+    for kind, seed, shuffle in [
+        ("no seed", None, True),
+        ("one seed", 0, True),
+        ("two seeds", 5 + index, True),
+        ("two seeds, in order", 5 + index, False),
+    ]:
+        if seed is not None:
+            keras.utils.set_random_seed(seed)
+        seen.clear()
+        try:
+            made.fit(x, y, 8, epochs=2, shuffle=shuffle, verbose=0)
+            found[kind] = list(seen)
+        except ValueError as error:
+            found[kind] = str(error)
+        assert tf.compat.v1.get_seed(None)[0] == seed
+    (folder / f"{index}.json").write_text(json.dumps(found))
+
+
 def memory(folder, strategy, index):
     import keras
     import numpy as np
@@ -137,7 +175,7 @@ def work(folder, scenario):
     import tensorflow as tf
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
-    scenarios = {"fit": fit, "compiled": compiled, "memory": memory}
+    scenarios = {"fit": fit, "compiled": compiled, "shuffled": shuffled, "memory": memory}
     scenarios[scenario](folder, strategy, strategy.cluster_resolver.task_id)
     # Neither may leave while the other still reads from it.
     strategy.reduce("SUM", strategy.run(lambda: tf.ones([])), None).numpy()

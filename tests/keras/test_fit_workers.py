@@ -33,6 +33,16 @@ def test_two_workers_under_xla_end_equal_to_one(isolated, tmp_path):  # noqa: F8
             np.testing.assert_allclose(actual, expected, atol=2e-4)
 
 
+def test_two_workers_see_each_example_once_in_a_shuffled_epoch(isolated, tmp_path):  # noqa: F811
+    run_isolated(isolated, program.__name__, tmp_path, "shuffled")
+    found = [json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2)]
+    for kind in ("no seed", "one seed", "two seeds, in order"):
+        epochs = np.hstack([np.reshape(each[kind], (2, 12)) for each in found])
+        np.testing.assert_array_equal(np.sort(epochs), [range(24)] * 2, kind)
+    assert found[0]["no seed"] != found[0]["two seeds, in order"]
+    assert all("the seeds [5, 6]" in each["two seeds"] for each in found)
+
+
 def test_saving_and_loading_add_a_fixed_block_to_a_worker_s_memory(isolated, tmp_path, monkeypatch):  # noqa: F811
     # oneDNN brings a pool of its own, which would hide what glibc's heap keeps.
     monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")

@@ -1,6 +1,9 @@
 """`fit` and `evaluate` of a `PartialFCModel` under `MultiWorkerMirroredStrategy`."""
 
+import contextlib
+import inspect
 import itertools
+import secrets
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -8,8 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_flowext._src import tf_seams
 from tf_flowext._src.head.replicas import Replicas
 from tf_flowext._src.keras import base
+from tf_flowext._src.keras.head.metrics import OP
 from tf_flowext._src.keras.head.parts import Parts
 from tf_flowext._src.tf_seams import training
 
@@ -24,6 +29,15 @@ class OnWorkers(training.BuildsFromOneReplica, keras.Model):
     train_function: Any
     test_function: Any
     distribute_reduction_method: str
+
+    def fit(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Trains as Keras does, with arrays shuffled in one order on all workers."""
+        replicas = self._parts.states[0].replicas
+        if replicas.are_local or not any(hasattr(leaf, "shape") for leaf in tf.nest.flatten(x)):
+            return super().fit(x, *args, **kwargs)
+        given = inspect.signature(keras.Model.fit).bind(self, x, *args, **kwargs).arguments
+        with _common_seed(replicas) if given.get("shuffle", True) else contextlib.nullcontext():
+            return super().fit(x, *args, **kwargs)
 
     def make_train_function(self, force: bool = False) -> Any:
         if (steps := self._steps(self.train_step)) is None:
@@ -46,6 +60,30 @@ class OnWorkers(training.BuildsFromOneReplica, keras.Model):
         if self.distribute_reduction_method == "auto":
             self.distribute_reduction_method = "first"
         return None
+
+
+@contextlib.contextmanager
+def _common_seed(replicas: Replicas) -> Iterator[None]:
+    """Gives unseeded workers one global seed for the block, and raises if their own seeds differ.
+
+    Each worker takes its part of every batch. Keras 2 and earlier releases of Keras 3 shuffle by the
+    global seed, so without a common one an epoch would repeat some examples and miss others.
+    """
+    own = tf_seams.global_seed()
+    rows = replicas.of_each([own is not None, (own or 0) % 2**63, secrets.randbits(31)]).tolist()
+    seeds = [seed if is_set else None for is_set, seed, _ in rows]
+    if len(set(seeds)) > 1:
+        raise ValueError(
+            f"{OP}: the workers must shuffle alike, but their replicas have the seeds {seeds}. "
+            "Call keras.utils.set_random_seed with one seed everywhere, or pass shuffle=False"
+        )
+    if own is None:
+        tf.random.set_seed(rows[0][-1])
+    try:
+        yield
+    finally:
+        if own is None:
+            tf.random.set_seed(None)
 
 
 class _Steps:
