@@ -6,9 +6,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import pytest
 
 import tf_flowext as flow
-from tf_flowext.keras import PartialFC, PartialFCModel
+from tests.keras import head_support as support
+from tf_flowext.keras import BatchRenormalization, PartialFC, PartialFCModel
 
 CLASSES, FEATURES, BATCH = 500, 16, 32
 
@@ -56,3 +58,25 @@ def test_the_head_trains_in_keras_and_reloads(tmp_path):
     model.save(str(tmp_path / "model.keras"))
     loaded = keras.models.load_model(str(tmp_path / "model.keras"))
     assert_learnt(loaded.predict_on_batch(x), loaded.head.centers.numpy(), labels)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "Adafactor"])
+def test_two_replicas_fit_as_one_does(optimizer):
+    found = []
+    for count in (1, 2):
+        with support.replicas(count):
+            model = support.model(getattr(keras.optimizers, optimizer)(0.1))
+        support.fit(model, *support.batch(24))
+        found.append(support.values(model))
+    for one, two in zip(*found, strict=True):
+        np.testing.assert_allclose(two, one, atol=1e-4)
+    assert np.abs(model.head.centers.numpy() - support.first_centers()).max() > 1e-2
+
+
+def test_a_layer_keeps_an_integer_state_on_two_replicas():
+    x, _ = support.batch(24)
+    with support.replicas(2):
+        model = keras.Sequential([keras.Input(x.shape[1:]), layer := BatchRenormalization()])
+        model.compile("sgd", "mse")
+    support.fit(model, x, x, size=8)
+    assert layer.steps.numpy() == 3

@@ -9,6 +9,7 @@ import tf_flowext as flow
 import tf_flowext.keras as fk
 from tests.head.fronts import FEATURES, INPUTS, KERNEL, batches, dense
 from tests.head.test_defaults import SGD, SMALL, assert_equal, small_model
+from tests.keras.head_support import replicas
 from tests.keras.registry import IS_KERAS_3
 
 [(X, Y)] = batches(1, 9)
@@ -50,6 +51,15 @@ def test_weights_that_are_loaded_after_compile_bring_the_centers_momentum(tmp_pa
     for each in (model, resumed):
         each.train_on_batch(X, Y)
     np.testing.assert_array_equal(resumed.head.centers, model.head.centers)
+
+
+def test_a_keras_that_sums_no_gradients_is_refused_on_several_replicas(monkeypatch):
+    with replicas(2):
+        monkeypatch.setattr(keras, "__version__", "3.4.1")
+        with pytest.raises(RuntimeError, match=r"Keras 3\.4\.1 does not sum .* 2 replicas"):
+            small_model(SGD(0.1))
+        monkeypatch.setattr(keras, "__version__", "3.40.0")
+        small_model(SGD(0.1))
 
 
 @pytest.mark.quick("mirrored")

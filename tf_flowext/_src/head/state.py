@@ -217,7 +217,7 @@ class State:
                 only_first = tf.VariableAggregation.ONLY_FIRST_REPLICA
                 mirror = tf.Variable(value, name=f"{self._name}/", aggregation=only_first)
         # Keras 3 reads these from each weight.
-        mirror.regularizer, mirror.path = None, self.path
+        mirror.regularizer, mirror.path, mirror.overwrite_with_gradient = None, self.path, False
         self.table.mirror = mirror
 
     def drop_mirror(self) -> None:

@@ -50,12 +50,10 @@ class Layer(keras.layers.Layer):
     def _add_state(self, name: str, shape: tuple[int, ...], initializer: Any, dtype: Any) -> Any:
         """Adds a weight that `call` assigns. Replicas average floats, and keep their own integers."""
         dtype = tf.as_dtype(dtype)
-        aggregation: Any = "mean" if dtype.is_floating else "none"
-        if not IS_KERAS_3:
-            aggregation = tf.VariableAggregation[aggregation.upper()]
-        return self._add_exact(
-            name, shape, initializer, dtype=dtype.name, trainable=False, aggregation=aggregation
-        )
+        mean = "mean" if IS_KERAS_3 else tf.VariableAggregation.MEAN
+        # By default nothing is aggregated, for which Keras 3.6 has no name.
+        rest = {"aggregation": mean} if dtype.is_floating else {}
+        return self._add_exact(name, shape, initializer, dtype=dtype.name, trainable=False, **rest)
 
     def _feature_axis(self, shape: Any, axis: int, min_rank: int) -> tuple[int, int]:
         """Returns the checked, non-negative `axis` of the features, and its size."""

@@ -21,7 +21,7 @@ class BuildsFromOneReplica:
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         strategy = self.distribute_strategy
         if iterator is not None and strategy.num_replicas_in_sync > 1:
-            for *_, batches in iterator:
+            for *_, batches in iterator.enumerate_epoch():
                 iterator, data_batch = None, strategy.experimental_local_results(next(batches))[0]
                 break
         _BUILD.require_of(super())(iterator=iterator, data_batch=data_batch)

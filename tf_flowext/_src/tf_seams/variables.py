@@ -75,6 +75,7 @@ def keras_weight(value: tf.Tensor, name: str, path: str, constraint: Any = None)
 def _keras_weight_class(resource_variable: Any) -> Any:
     class KerasWeight(resource_variable):
         regularizer = None
+        overwrite_with_gradient = False
         handle_reads = 0
 
         @property

@@ -1,5 +1,6 @@
 """Translates a Keras optimizer into an update rule, so that the centers can follow it row by row."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -66,6 +67,11 @@ class OptimizerSettings:
 
     def register_head(self, head: State) -> None:
         """Tells the optimizer's patterns of `head`, and raises if it cannot train that head."""
+        if head.replicas.count > 1 and re.match(r"3\.[0-4]\.", keras.__version__):
+            raise RuntimeError(
+                f"{OP}: Keras {keras.__version__} does not sum the gradients of "
+                f"{head.replicas.count} replicas, so each would train its own backbone. Upgrade Keras"
+            )
         if self.rule is None and self.clips and head.config.exclude_from_clipping:
             raise ValueError(
                 f"{OP}: exclude_from_clipping needs an optimizer that the centers follow by rows, "
